@@ -1,0 +1,61 @@
+"""The decoding loop. It reads no generation config, so the log q that it returns is what drew the sample."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .head import Head
+from .prompts import Ids
+from .steppers import Stepper
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Completions, each ending at its first stop token or at the length cap. Padding holds zeros.
+
+    Attributes:
+        ids: `(samples, tokens)`.
+        lengths: `(samples,)`, counting the stop token.
+        log_probs: `(samples, tokens)`.
+        slopes: ∂log π/∂state, `(samples, tokens, width)`, if asked for.
+    """
+
+    ids: Tensor
+    lengths: Tensor
+    log_probs: Tensor
+    slopes: Tensor | None
+
+
+def decode(
+    stepper: Stepper, head: Head, prompts: list[Ids], uniforms: Tensor, stop_ids: Ids, slopes: bool = False
+) -> Decoded:
+    """Complete each prompt once. `uniforms`, `(samples, tokens, 2)`, is the only source of randomness."""
+    cap, device = uniforms.shape[1], stepper.network.device
+    uniforms = uniforms.to(device, torch.float32 if device.type == "mps" else torch.float64)
+    stops = torch.tensor(stop_ids, dtype=torch.long, device=device)
+    alive = torch.ones(len(prompts), dtype=torch.bool, device=device)
+    lengths = torch.zeros(len(prompts), dtype=torch.long, device=device)
+    drawn = []
+    try:
+        step = stepper.start(prompts, cap)
+        for position in range(cap):
+            states, node = step
+            tokens, log_probs, slope = head.sample(states.to(device), node, uniforms[:, position], slopes)
+            drawn.append((tokens.masked_fill(~alive, 0), log_probs.masked_fill(~alive, 0), slope))
+            lengths += alive
+            alive = alive & (tokens[:, None] != stops).all(1)
+            if position + 1 == cap or (following := stepper.advance(node, tokens, alive)) is None:
+                break
+            step = following
+    finally:
+        stepper.finish()
+
+    def stacked(field: int) -> Tensor:
+        values = torch.stack([entry[field] for entry in drawn], 1)  # type: ignore[misc]
+        return torch.nn.functional.pad(values, (0, 0) * (values.dim() - 2) + (0, cap - len(drawn)))
+
+    log_probs = stacked(1).cpu()
+    if not log_probs.isfinite().all():
+        raise FloatingPointError("The model's logits are not finite. Lower the learning rate, or avoid float16.")
+    return Decoded(stacked(0).cpu(), lengths.cpu(), log_probs, stacked(2) if slopes else None)

@@ -1,0 +1,251 @@
+"""A distribution over completions: a network, a temperature, stop tokens and a length cap."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from hashlib import blake2b
+from typing import Any
+
+import torch
+from numpy.random import default_rng
+from torch import Tensor
+
+from ..scorers.calling import text_of
+from .decoding import Decoded, decode
+from .head import Head
+from .loading import make_exact
+from .network import Network, Shortcuts
+from .prompts import Ids, PromptEncoder
+from .scoring import Chunk, plan_chunks, score_chunk
+from .steppers import CachedStepper, StaticStepper, Stepper
+from .weights import MergedAdapters, Snapshot
+
+SKETCH = 32
+
+
+class LanguageModel:
+    """Samples and scores completions. Results are on the CPU, and do not depend on how the work is chunked.
+
+    Args:
+        model: A transformers or PEFT model.
+        tokenizer: Its tokenizer.
+        max_new_tokens: The length cap.
+        temperature: Divides the logits.
+        stop_ids: Tokens that end a completion. None means every end-of-sequence id of the model and tokenizer.
+        max_prompt_length: If set, longer prompts keep their last tokens.
+        chat_template_kwargs: Passed to the chat template.
+        chunk_tokens: The most tokens in one forward pass. None derives it from the model's size.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        stop_ids: int | Sequence[int] | None = None,
+        max_prompt_length: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chunk_tokens: int | None = None,
+    ) -> None:
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature={temperature} must be positive: greedy decoding is not a distribution.")
+        if not (isinstance(max_new_tokens, int) and max_new_tokens >= 1):
+            raise ValueError(f"max_completion_length={max_new_tokens!r} must be a whole number, at least 1.")
+        self.network = Network(model)
+        make_exact(model)
+        self.tokenizer, self.max_new_tokens, self.temperature = tokenizer, max_new_tokens, temperature
+        self.max_prompt_length, self.chat_template_kwargs = max_prompt_length, dict(chat_template_kwargs or {})
+        self.chunk_tokens = chunk_tokens
+        sources = (self.network.base.generation_config, self.network.config, tokenizer)
+        ends = [getattr(source, "eos_token_id", None) for source in sources] if stop_ids is None else [stop_ids]
+        listed = ([end] if isinstance(end, int) else end for end in ends if end is not None)
+        self.stop_ids = tuple(sorted({token for tokens in listed for token in tokens}))
+        self.snapshot: Snapshot | None = None
+        # Whether decoding gives the scoring pass's log-probabilities, to float32 rounding.
+        self.exact = False
+        self.identity: dict[str, Any] | None = None
+        self._merged = MergedAdapters(model)
+        self._known_tokens = len(tokenizer)
+        self.use(Shortcuts())
+
+    def use(self, shortcuts: Shortcuts) -> None:
+        self.shortcuts = shortcuts
+        self.head = Head(self.temperature, self.network.base if shortcuts.head else None)
+        self._static = StaticStepper(self.network, shortcuts.head)
+
+    def variant(self, **changes: Any) -> "LanguageModel":
+        """The same network with another `snapshot`, `temperature`, `stop_ids` or `max_new_tokens`."""
+        other = copy.copy(self)
+        vars(other).update(changes, identity=None)
+        other.use(self.shortcuts)
+        if other.temperature == self.temperature:
+            other.head = self.head
+        return other
+
+    def frozen(self) -> "LanguageModel":
+        """This distribution as it is now, whatever training does to the model later."""
+        return self.variant(snapshot=Snapshot(self.network.model))
+
+    @property
+    def merged_bytes(self) -> int:
+        """What the merged copies of the LoRA layers would take."""
+        return self._merged.size * self.network.base.dtype.itemsize
+
+    @property
+    def encode(self) -> PromptEncoder:
+        network, tokenizer = self.network, self.tokenizer
+        starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
+        room = network.context
+        if room is not None and (not network.is_encoder_decoder or self.max_new_tokens > room):
+            room -= self.max_new_tokens
+        start = next((token for token in starts if token is not None), None)
+        return PromptEncoder(
+            tokenizer, network.vocabulary, start, room, self.max_prompt_length, self.chat_template_kwargs
+        )
+
+    def texts(self, completions: list[list[int]]) -> list[str]:
+        """Ids beyond the tokenizer, from a padded vocabulary, count in probabilities but have no text."""
+        size = self._known_tokens
+        rows = [row if max(row) < size else [token for token in row if token < size] for row in completions]
+        return self.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def completion_ids(self, completion: Any, truncate: bool = False) -> list[int]:
+        """Ids as given, or those of text followed by a stop token where the length cap leaves room for one."""
+        if isinstance(completion, str) or (len(completion) and isinstance(completion[0], Mapping)):
+            ids = self.tokenizer(text_of(completion), add_special_tokens=False, verbose=False).input_ids
+            if self.stop_ids and len(ids) < self.max_new_tokens:
+                own = self.tokenizer.eos_token_id
+                ids.append(own if own in self.stop_ids else self.stop_ids[0])
+        else:
+            ids = [int(token) for token in completion]
+        ids = ids[: self.max_new_tokens] if truncate else ids
+        if not 1 <= len(ids) <= self.max_new_tokens or not 0 <= min(ids) <= max(ids) < self.network.vocabulary:
+            raise ValueError(
+                f"Completion {str(completion)[:60]!r} has {len(ids)} tokens. It needs 1 to {self.max_new_tokens}, "
+                f"each below {self.network.vocabulary}."
+            )
+        return ids
+
+    def uniforms(self, samples: int, *seed: Any) -> Tensor:
+        """The randomness for `sample`, fixed by `seed`. Processes that each take their rows draw what one would."""
+        digest = blake2b(repr(seed).encode(), digest_size=7).digest()
+        return torch.from_numpy(default_rng(int.from_bytes(digest)).random((samples, self.max_new_tokens, 2)))
+
+    def sample(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
+        """One completion per entry of `prompts`. With `slopes`, keep what lets the gradient skip the output layer."""
+        shortcuts, network = self.shortcuts, self.network
+        slopes = slopes and self.head.is_frozen_linear
+        slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= network.memory_budget
+        order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
+        parts, start = [], 0
+        with self._running(), torch.no_grad(), ExitStack() as stack:
+            if shortcuts.merge:
+                stack.enter_context(self._merged.applied(shortcuts.autocast, keep=shortcuts.static))
+            while start < len(order):
+                length = len(prompts[order[start]]) + self.max_new_tokens
+                rows = order[start : start + self._rows(length, len(order) - start)]
+                stepper = (CachedStepper if shortcuts.cache else Stepper)(network, shortcuts.head)
+                if shortcuts.static and length < network.reach:
+                    stepper = self._static
+                chosen = [prompts[row] for row in rows]
+                parts.append(decode(stepper, self.head, chosen, uniforms[rows], self.stop_ids, slopes))
+                start += len(rows)
+        back = torch.tensor(order).argsort()
+        ids, lengths, log_probs = (
+            torch.cat([getattr(part, name) for part in parts])[back] for name in ("ids", "lengths", "log_probs")
+        )
+        kept = [part.slopes for part in parts if part.slopes is not None]
+        return Decoded(ids, lengths, log_probs, torch.cat(kept)[back] if kept else None)
+
+    def score(self, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
+        """Per-token log-probabilities, shaped like `ids`, and 0 past each length."""
+        return self.score_with_states(prompts, ids, lengths, sketch=0)[0]
+
+    def score_with_states(
+        self, prompts: list[Ids], ids: Tensor, lengths: Tensor, sketch: int = SKETCH
+    ) -> tuple[Tensor, Tensor]:
+        """As `score`, with a fixed random projection of the state before each token, `(samples, tokens, sketch)`."""
+        log_probs, sketches = torch.zeros(ids.shape), torch.zeros(*ids.shape, sketch)
+        with self._running(), torch.no_grad():
+            for chunk in self.chunks(prompts, ids, lengths):
+                values, states, node = score_chunk(self.network, self.shortcuts, self.head, chunk, ids)
+                log_probs[chunk.sample, chunk.position] = values.cpu()
+                if sketch:
+                    # A few coordinates of a transformer's state are huge, and would drown the rest.
+                    squashed = (states.float() / states.float().abs().mean(1, keepdim=True).clamp(min=1e-12)).tanh()
+                    projected = squashed @ _projection(states.shape[1], sketch, states.device)
+                    sketches[chunk.sample, chunk.position] = projected.float().cpu()[node]
+        return log_probs, sketches
+
+    def chunks(self, prompts: list[Ids], ids: Tensor, lengths: Tensor, samples: int = 10**9) -> list[Chunk]:
+        """Forward passes that each fit in memory, and hold no more tokens than `samples` sequences would."""
+        if not prompts:
+            return []
+        tokens = min(self._max_tokens(), samples * (max(map(len, prompts)) + ids.shape[1]))
+        return plan_chunks(self.network, self.shortcuts, prompts, unpadded(ids, lengths), tokens)
+
+    def differentiate(self, chunk: Chunk, ids: Tensor, through: Any, known: tuple[Tensor, Tensor] | None) -> Tensor:
+        """The chunk's log-probabilities with their graph, by way of the distributed wrapper `through`."""
+        with self._autocast():
+            return score_chunk(self.network, self.shortcuts, self.head, chunk, ids, through, known)[0]
+
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Covers forward and backward. Only layers that checkpoint are in training mode, since they need it to."""
+        model = self.network.model.eval()
+        for module in model.modules():
+            module.training = vars(module).get("gradient_checkpointing") is True
+        try:
+            yield
+        finally:
+            model.eval()
+            self.head.release()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self.network.model.eval()
+        with ExitStack() as stack:
+            if self.snapshot is not None:
+                stack.enter_context(self.snapshot.applied())
+            stack.enter_context(self._autocast())
+            stack.callback(self.head.release)
+            yield
+
+    def _autocast(self) -> torch.autocast:
+        dtype = self.shortcuts.autocast
+        return torch.autocast(self.network.device.type, dtype, enabled=dtype is not None)
+
+    def _max_tokens(self) -> int:
+        if self.chunk_tokens:
+            return self.chunk_tokens
+        network = self.network
+        logits = 0 if self.shortcuts.head else 12 * network.vocabulary
+        tokens = max(256, network.memory_budget // (network.bytes_per_token(40) + logits))
+        return min(tokens, 2048) if network.device.type == "cpu" else tokens
+
+    def _rows(self, length: int, left: int) -> int:
+        """How many samples to decode together: equal shares, within the memory that their cache may take."""
+        network = self.network
+        most = max(8, network.memory_budget // (network.bytes_per_token(2) * length + 8 * network.vocabulary))
+        if not self.shortcuts.cache or self.chunk_tokens:
+            most = max(1, self._max_tokens() // length)
+        most = min(most, 256 if network.device.type == "cpu" else 2048)
+        return math.ceil(left / math.ceil(left / most))
+
+
+def unpadded(ids: Tensor, lengths: Tensor) -> list[Ids]:
+    return [tuple(row[:length]) for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+
+
+def padded(completions: Sequence[Sequence[int]], width: int) -> tuple[Tensor, Tensor]:
+    """The ids and lengths of given completions."""
+    ids = torch.tensor([[*row, *[0] * (width - len(row))] for row in completions], dtype=torch.long)
+    return ids, torch.tensor([len(row) for row in completions])
+
+
+@cache
+def _projection(width: int, sketch: int, device: torch.device) -> Tensor:
+    return (torch.randn(width, sketch, generator=torch.Generator().manual_seed(0)) / math.sqrt(width)).to(device)

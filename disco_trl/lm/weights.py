@@ -1,0 +1,113 @@
+"""Run one model with other weights: an earlier copy of those being trained, or its adapters merged."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class Snapshot:
+    """A copy of the trainable weights alone.
+
+    Swapped in, it turns the policy back into what it was, whatever is trained: any adapter, biases or all weights.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        # Sharding replaces parameters, so they are found again through their modules. Tied ones share a copy.
+        self.owners: list[tuple[nn.Module, str, int]] = []
+        self.tensors: list[Tensor] = []
+        index: dict[int, int] = {}
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad:
+                    if index.setdefault(id(parameter), len(index)) == len(self.tensors):
+                        self.tensors.append(parameter.detach().clone())
+                    self.owners.append((module, name, index[id(parameter)]))
+        self._idle = [layer for layer in _plain_lora(model) if not any(b.weight.any() for _, b, _ in _factors(layer))]
+
+    def load(self, tensors: list[Tensor]) -> None:
+        self.tensors, self._idle = list(tensors), []
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        swapped = []
+        try:
+            for module, name, index in self.owners:
+                parameter = getattr(module, name)
+                swapped.append((parameter, parameter.data))
+                self.tensors[index] = self.tensors[index].to(parameter.device)
+                parameter.data = self.tensors[index].to(parameter.dtype)
+            with _forwards({layer: layer.base_layer.forward for layer in self._idle}):
+                yield
+        finally:
+            for parameter, data in reversed(swapped):
+                parameter.data = data
+
+
+class MergedAdapters:
+    """Dense copies of LoRA layers for decoding: one multiplication instead of three, and no drift in the base."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = [
+            layer
+            for layer in _plain_lora(model)
+            if type(layer) is LoraLinear and type(layer.base_layer) in (nn.Linear, Conv1D)
+        ]
+        self.size = sum(layer.base_layer.weight.numel() for layer in self.layers)
+        self._kept: dict[nn.Module, Tensor] = {}
+
+    @contextmanager
+    def applied(self, dtype: torch.dtype | None, keep: bool) -> Iterator[None]:
+        """With `keep`, the copies stay at one address between calls, as a CUDA graph needs."""
+        forwards = {}
+        for layer in self.layers:
+            if "forward" in vars(layer):  # Bypassed by a snapshot, or hooked by Accelerate.
+                continue
+            base = layer.base_layer
+            weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+            with torch.autocast(weight.device.type, enabled=False):
+                merged = weight.to(torch.float32, copy=True)
+                for a, b, scaling in _factors(layer):
+                    merged.addmm_(b.weight.float(), a.weight.float(), alpha=scaling)
+            merged = merged.to(dtype or weight.dtype)
+            if keep:
+                merged = self._kept.setdefault(layer, merged).copy_(merged)
+            forwards[layer] = partial(nn.functional.linear, weight=merged, bias=base.bias)
+        with _forwards(forwards):
+            yield
+
+
+def _plain_lora(model: nn.Module) -> list[Any]:
+    """The layers that add exactly scaling·B·A·x to their base layer."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    return [
+        layer
+        for layer in layers
+        if layer.lora_A
+        and not (layer.lora_variant or layer.merged or layer.disable_adapters or any(layer.lora_bias.values()))
+        and type(layer).__name__.startswith("Linear")
+    ]
+
+
+def _factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear, float]]:
+    return [(layer.lora_A[n], layer.lora_B[n], layer.scaling[n]) for n in layer.active_adapters if n in layer.lora_A]
+
+
+@contextmanager
+def _forwards(replacements: Mapping[Any, Callable]) -> Iterator[None]:
+    earlier = {module: vars(module).get("forward") for module in replacements}
+    try:
+        for module, forward in replacements.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, original in earlier.items():
+            del vars(module)["forward"]
+            if original is not None:
+                vars(module)["forward"] = original

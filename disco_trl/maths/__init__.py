@@ -1,0 +1,1 @@
+"""Pure functions of log-weights. Nothing here knows of models or text."""

@@ -1,0 +1,88 @@
+"""Importance-sampling estimates, normalised per prompt and averaged over prompts.
+
+Arguments are `(samples,)`. `group` is each sample's prompt and `log_weights` is log P − log q for samples from q,
+`-inf` where a constraint fails. Standard errors come from the delta method, with the prompts held fixed.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .groups import group_logsumexp, group_mean, group_sum
+
+# Below this many effective samples per prompt, self-normalised estimates are visibly biased.
+TRUSTED_ESS = 10.0
+
+
+class Estimate(NamedTuple):
+    value: float
+    stderr: float
+
+
+def mean(values: Tensor) -> Estimate:
+    """The plain mean of independent values."""
+    values = values.double()
+    stderr = float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return Estimate(float(values.mean()), stderr)
+
+
+def log_partition(log_weights: Tensor, group: Tensor) -> Tensor:
+    """log Z per prompt. Unbiased for Z, so biased low for log Z."""
+    return group_logsumexp(log_weights, group) - group.bincount().double().log()
+
+
+def normalised(log_weights: Tensor, group: Tensor) -> Tensor:
+    """p/q with each prompt's own estimate of Z: weights that average 1, or are all 0 where nothing passes."""
+    log_z = log_partition(log_weights, group)[group]
+    return torch.where(log_weights.isneginf(), 0.0, (log_weights - log_z).exp())
+
+
+def effective_size(log_weights: Tensor, group: Tensor) -> Tensor:
+    """Kish's effective sample size per prompt; 0 where nothing passes."""
+    squares = group_sum(normalised(log_weights, group) ** 2, group)
+    return torch.where(squares > 0, group.bincount() ** 2 / squares, 0.0)
+
+
+class Weighted:
+    """Estimates under p from one pool. Prompts with no passing sample say nothing of p, and are left out."""
+
+    def __init__(self, log_weights: Tensor, group: Tensor) -> None:
+        self.group = group
+        self.weights = normalised(log_weights, group)
+        self.log_zs = log_partition(log_weights, group)
+        self.ess = effective_size(log_weights, group)
+
+    @property
+    def trusted(self) -> bool:
+        return bool(self.ess.min() > 0 and self.ess.median() >= TRUSTED_ESS)
+
+    def log_z(self) -> Estimate:
+        return self._average(self.log_zs, self.weights - 1)
+
+    def moment(self, values: Tensor) -> Estimate:
+        """E_p[values]."""
+        return self._average(*self._expect(values))
+
+    def kl(self, log_ratio: Tensor) -> Estimate:
+        """KL(p‖π), given log P − log π."""
+        means, influence = self._expect(log_ratio)
+        return self._average(means - self.log_zs, influence - (self.weights - 1))
+
+    def tvd(self, ratio: Tensor) -> Estimate:
+        """TVD(p, π), given π/q."""
+        excess = (self.weights - ratio).clamp(min=0)
+        means = group_mean(excess, self.group)
+        slope = group_mean(self.weights * (excess > 0), self.group)
+        return self._average(means, excess - means[self.group] - slope[self.group] * (self.weights - 1))
+
+    def _expect(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        values = torch.where(self.weights > 0, values.double(), 0.0)
+        means = group_mean(self.weights * values, self.group)
+        return means, self.weights * (values - means[self.group])
+
+    def _average(self, per_prompt: Tensor, influence: Tensor) -> Estimate:
+        seen = self.ess > 0
+        variance = group_sum(influence**2, self.group) / self.group.bincount() ** 2
+        return Estimate(float(per_prompt[seen].mean()), float(variance[seen].sum().sqrt() / seen.sum()))

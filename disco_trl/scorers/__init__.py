@@ -1,0 +1,25 @@
+"""Built-in features, constraints and rewards. Each is a TRL reward function, and they combine with `&`, `|`, `~`."""
+
+from .base import And, Not, Or, Scorer, from_dict, lift
+from .metric import Metric
+from .models import Classifier, RewardModel
+from .text import Compiles, Length, Regex, ValidJSON
+from .words import Keywords, Majority
+
+__all__ = [
+    "And",
+    "Classifier",
+    "Compiles",
+    "Keywords",
+    "Length",
+    "Majority",
+    "Metric",
+    "Not",
+    "Or",
+    "Regex",
+    "RewardModel",
+    "Scorer",
+    "ValidJSON",
+    "from_dict",
+    "lift",
+]

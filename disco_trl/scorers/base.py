@@ -1,0 +1,156 @@
+"""The base class of scorers, their logic operators, and their plain-data form."""
+
+import asyncio
+import difflib
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .calling import ScorerFunction, call_scorers, require_binary, text_of
+
+_KINDS: dict[str, type["Scorer"]] = {}
+
+
+class Scorer:
+    """A TRL reward function with `&`, `|` and `~`. Subclasses define `score_text`, or `__call__` for a whole batch."""
+
+    kind: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        # A user's subclass of a built-in is their own code, so it inherits no plain-data form.
+        cls.kind = cls.__dict__.get("kind")
+        if cls.kind:
+            _KINDS[cls.kind] = cls
+
+    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+        return [self.score_text(text_of(completion)) for completion in completions]
+
+    def score_text(self, text: str) -> float:
+        raise NotImplementedError(f"{type(self).__name__} must define score_text or __call__.")
+
+    @property
+    def __name__(self) -> str:
+        return type(self).__name__
+
+    def to_dict(self) -> dict[str, Any] | None:
+        """The form that `from_dict` reads, or None if rebuilding this scorer would run code."""
+        if not self.kind:
+            return None
+        return {"type": self.kind, **{name: getattr(self, name) for name in inspect.signature(type(self)).parameters}}
+
+    def __and__(self, other: ScorerFunction) -> "And":
+        return And([self, other])
+
+    def __rand__(self, other: ScorerFunction) -> "And":
+        return And([other, self])
+
+    def __or__(self, other: ScorerFunction) -> "Or":
+        return Or([self, other])
+
+    def __ror__(self, other: ScorerFunction) -> "Or":
+        return Or([other, self])
+
+    def __invert__(self) -> "Not":
+        return Not([self])
+
+    def __bool__(self) -> bool:
+        raise TypeError("Combine scorers with &, | and ~. Python's `and`, `or` and `not` would silently drop one.")
+
+
+class _Logic(Scorer):
+    def __init__(self, scorers: Sequence[ScorerFunction | Mapping[str, Any]]) -> None:
+        self.scorers = [from_dict(part) if isinstance(part, Mapping) else part for part in scorers]
+        if not self.scorers or not all(map(callable, self.scorers)):
+            raise TypeError(f"{type(self).__name__} takes a list of scorers, not {scorers!r}.")
+
+    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+        given = {"prompts": prompts, "completions": list(completions), "completion_ids": completion_ids, **columns}
+        per_sample = {key: value for key, value in given.items() if isinstance(value, list)}
+        extras = {key: value for key, value in given.items() if key not in per_sample}
+        parts = {f"{getattr(part, '__name__', 'operand')}[{i}]": part for i, part in enumerate(self.scorers)}
+        values = call_scorers(parts, per_sample, extras)
+        for name, column in values.items():
+            require_binary(name, column, completions, "an operand of &, | or ~")
+        return self._combine(np.stack(list(values.values())) == 1).tolist()
+
+    def _combine(self, truths: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any] | None:
+        parts = [to_dict(part) for part in self.scorers]
+        return {"type": self.kind, "scorers": parts} if self.kind and all(parts) else None
+
+
+class And(_Logic):
+    """True when all the binary scorers are; also written `a & b`."""
+
+    kind = "and"
+
+    def _combine(self, truths: np.ndarray) -> Any:
+        return truths.all(0)
+
+
+class Or(_Logic):
+    """True when any of the binary scorers is; also written `a | b`."""
+
+    kind = "or"
+
+    def _combine(self, truths: np.ndarray) -> Any:
+        return truths.any(0)
+
+
+class Not(_Logic):
+    """True when none of the binary scorers is; also written `~a`."""
+
+    kind = "not"
+
+    def _combine(self, truths: np.ndarray) -> Any:
+        return ~truths.any(0)
+
+
+class _Lifted(Scorer):
+    def __init__(self, function: Callable[[str], Any]) -> None:
+        self.function = function
+
+    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+        values = [self.function(text_of(completion)) for completion in completions]
+        return _all_of(values) if values and inspect.isawaitable(values[0]) else values
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.function, "__name__", "lifted")
+
+
+async def _all_of(values: list[Awaitable]) -> list:
+    return await asyncio.gather(*values)
+
+
+def lift(function: Callable[[str], Any]) -> Scorer:
+    """Make a scorer of a function, plain or async, from a completion's text to a number or boolean."""
+    return _Lifted(function)
+
+
+def to_dict(scorer: ScorerFunction) -> dict[str, Any] | None:
+    """The plain-data form of any scorer, or None if it has none."""
+    return scorer.to_dict() if isinstance(scorer, Scorer) else None
+
+
+def from_dict(data: Mapping[str, Any]) -> Scorer:
+    """Build a built-in scorer from plain data, such as `{"type": "keywords", "words": ["physics"]}`."""
+    arguments = dict(data)
+    kind = str(arguments.pop("type", None)).lower()
+    if kind not in _KINDS:
+        raise ValueError(f'Scorer {dict(data)!r} needs a known "type". {suggestion(kind, _KINDS)}')
+    accepted = inspect.signature(_KINDS[kind]).parameters
+    for key in arguments.keys() - accepted.keys():
+        raise ValueError(f"The {kind} scorer has no option {key!r}. {suggestion(key, accepted)}")
+    return _KINDS[kind](**arguments)
+
+
+def suggestion(word: Any, known: Any) -> str:
+    """The end of an error message about an unknown name."""
+    names = [str(name) for name in known]
+    close = difflib.get_close_matches(str(word), names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(map(repr, names[:30])) or 'none'}."

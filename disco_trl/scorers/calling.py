@@ -1,0 +1,145 @@
+"""Call any scorer, and check what it returns."""
+
+import asyncio
+import inspect
+import math
+import numbers
+import os
+import reprlib
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+ScorerFunction = Callable[..., Any]
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+
+
+class ScorerError(ValueError):
+    """A scorer raised, or returned something other than one finite number per sample."""
+
+
+def text_of(message: Any) -> str:
+    """The text of a prompt or completion, which is a string or a list of chat messages."""
+    if isinstance(message, str):
+        return message
+    contents = [turn.get("content") or "" for turn in message]
+    return "\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)
+
+
+def call_scorers(
+    scorers: Mapping[str, ScorerFunction], columns: Mapping[str, list], extras: Mapping[str, Any] | None = None
+) -> dict[str, np.ndarray]:
+    """Score a batch with each scorer. Async scorers run concurrently with the others.
+
+    Args:
+        scorers: By name.
+        columns: `prompts`, `completions`, `completion_ids` and dataset columns, one entry per sample.
+        extras: Keywords that are not per sample, such as `trainer_state`.
+
+    Returns:
+        Finite float64 values by name, each `(samples,)`.
+    """
+    extras = extras or {}
+    started = {name: _guarded(name, scorer, columns, extras) for name, scorer in scorers.items()}
+    for name, result in started.items():
+        if isinstance(result, Future):
+            started[name] = _guarded(name, scorers[name], columns, extras, pending=result)
+    return {name: _checked(name, result, columns["completions"]) for name, result in started.items()}
+
+
+def require_binary(name: str, values: np.ndarray, completions: list, role: str) -> None:
+    wrong = np.flatnonzero((values != 0) & (values != 1))
+    if len(wrong):
+        raise ScorerError(
+            f"Scorer {name!r} returned {values[wrong[0]]} for {_sample(wrong[0], completions)}, but {role} must be "
+            "0 or 1. Apply a threshold to it."
+        )
+
+
+def _start(scorer: ScorerFunction, columns: Mapping[str, list], extras: Mapping[str, Any]) -> Any:
+    # Fresh lists, so that a scorer that sorts or pops cannot change what the next one sees.
+    arguments = {**{key: list(values) for key, values in columns.items()}, **extras}
+    parameters = inspect.signature(scorer).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments = {key: value for key, value in arguments.items() if key in parameters}
+    result = scorer(**arguments)
+    if inspect.isawaitable(result):
+        return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop(os.getpid()))
+    return result
+
+
+async def _awaited(result: Awaitable) -> Any:
+    return await result
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One lasting loop per process: async clients stay bound to theirs, and a notebook's own is already running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True, name="disco-trl-scorers").start()
+    return loop
+
+
+def _guarded(
+    name: str,
+    scorer: ScorerFunction,
+    columns: Mapping[str, list],
+    extras: Mapping[str, Any],
+    pending: Future | None = None,
+) -> Any:
+    try:
+        return pending.result() if pending else _start(scorer, columns, extras)
+    except Exception as error:
+        where = _locate(scorer, columns, extras, type(error))
+        hint = " To use a function of one string, wrap it in scorers.lift." if "positional arg" in str(error) else ""
+        raise ScorerError(f"Scorer {name!r} raised {type(error).__name__} on {where}: {error}.{hint}") from error
+
+
+def _locate(scorer: ScorerFunction, columns: Mapping[str, list], extras: Mapping[str, Any], kind: type) -> str:
+    """Bisect for a sample that raises the same error alone, at the cost of about one more batch."""
+
+    def fails(start: int, stop: int) -> bool:
+        try:
+            result = _start(scorer, {key: values[start:stop] for key, values in columns.items()}, extras)
+            if isinstance(result, Future):
+                result.result()
+        except Exception as error:
+            return type(error) is kind
+        return False
+
+    completions = columns["completions"]
+    start, stop = 0, len(completions)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        start, stop = (start, middle) if fails(start, middle) else (middle, stop)
+    if fails(start, stop):
+        return _sample(start, completions)
+    return f"a batch of {len(completions)} that starts with {_sample(0, completions)}"
+
+
+def _checked(name: str, result: Any, completions: list) -> np.ndarray:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != len(completions):
+        found = f"{len(values)} values" if isinstance(values, list | tuple) else _short.repr(values)
+        raise ScorerError(
+            f"Scorer {name!r} returned {found} for {len(completions)} samples, starting with "
+            f"{_sample(0, completions)}. It must return a list with one number or boolean per sample."
+        )
+    values = [value.item() if getattr(value, "shape", None) in ((), (1,)) else value for value in values]
+    for index, value in enumerate(values):
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise ScorerError(
+                f"Scorer {name!r} returned {_short.repr(value)} for {_sample(index, completions)}. It must return "
+                "a finite number or a boolean: dropping the sample or scoring it 0 would change the target."
+            )
+    return np.array(values, dtype=np.float64)
+
+
+def _sample(index: Any, completions: list) -> str:
+    return f"sample {index} ({_short.repr(text_of(completions[index]))})"

@@ -1,0 +1,95 @@
+"""Scorers of a completion's form."""
+
+import json
+import warnings
+from typing import Any
+
+import regex
+
+from .base import Scorer
+from .calling import text_of
+
+
+class Regex(Scorer):
+    """Whether the pattern matches anywhere in the completion; with `count`, how often."""
+
+    kind = "regex"
+
+    def __init__(self, pattern: str, ignore_case: bool = False, count: bool = False) -> None:
+        self.pattern, self.ignore_case, self.count = pattern, ignore_case, count
+        try:
+            self._compiled = regex.compile(pattern, regex.IGNORECASE if ignore_case else 0)
+        except regex.error as error:
+            raise ValueError(f"{pattern!r} is not a valid regular expression: {error}.") from error
+
+    def score_text(self, text: str) -> float:
+        # The time limit turns catastrophic backtracking into an error that names the sample.
+        if self.count:
+            return len(self._compiled.findall(text, timeout=5))
+        return self._compiled.search(text, timeout=5) is not None
+
+
+class Length(Scorer):
+    """The completion's length, or with a bound, whether the length is within it.
+
+    Args:
+        unit: `"tokens"` (counting a final end-of-sequence token), `"words"` or `"characters"`.
+        minimum: The least length that passes.
+        maximum: The greatest length that passes.
+    """
+
+    kind = "length"
+
+    def __init__(self, unit: str = "tokens", minimum: int | None = None, maximum: int | None = None) -> None:
+        if unit not in ("tokens", "words", "characters"):
+            raise ValueError(f"Length has no unit {unit!r}. Use 'tokens', 'words' or 'characters'.")
+        if minimum is not None and maximum is not None and minimum > maximum:
+            raise ValueError(f"No length is at least {minimum} and at most {maximum}.")
+        self.unit, self.minimum, self.maximum = unit, minimum, maximum
+
+    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+        texts = map(text_of, completions)
+        pieces = completion_ids if self.unit == "tokens" else map(str.split, texts) if self.unit == "words" else texts
+        lengths = [len(piece) for piece in pieces]
+        if self.minimum is None and self.maximum is None:
+            return lengths
+        return [(self.minimum or 0) <= n and (self.maximum is None or n <= self.maximum) for n in lengths]
+
+
+class Compiles(Scorer):
+    """Whether the completion parses and compiles as Python. It is never run. Blank text does not count as code.
+
+    Args:
+        with_prompt: Compile the prompt followed by the completion.
+    """
+
+    kind = "compiles"
+
+    def __init__(self, with_prompt: bool = False) -> None:
+        self.with_prompt = with_prompt
+
+    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+        starts = map(text_of, prompts) if self.with_prompt else [""] * len(completions)
+        return [self.score_text(start + text_of(rest)) for start, rest in zip(starts, completions, strict=True)]
+
+    def score_text(self, text: str) -> float:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                compile(text, "<completion>", "exec", dont_inherit=True)
+        except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError):
+            return False
+        return bool(text.strip())
+
+
+class ValidJSON(Scorer):
+    """Whether the whole completion is one JSON value. `NaN` and `Infinity` are not JSON."""
+
+    kind = "json"
+
+    def score_text(self, text: str) -> float:
+        try:
+            # int() rejects NaN and Infinity; str keeps long integers clear of Python's limit on digits.
+            json.loads(text, parse_constant=int, parse_int=str)
+        except (ValueError, RecursionError):
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""The target distribution, and what can be done with it without training."""

@@ -1,0 +1,105 @@
+"""Proposals: the distributions q that draw samples for a target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..lm.checks import choose_shortcuts
+from ..lm.decoding import Decoded
+from ..lm.loading import load_model, load_tokenizer
+from ..lm.model import LanguageModel
+from ..lm.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Another way to draw samples. It changes q alone: the target, and what scorers see, stay as they are.
+
+    Args:
+        model: A name, folder or model with the target's vocabulary. None means the target's base model.
+        prompt: What the proposal reads instead of each prompt. A string holds `{prompt}` or is put in front; in a
+            chat it applies to the last user message. A function takes a prompt and returns a string or chat.
+        temperature: None means the target's.
+    """
+
+    model: Any = None
+    prompt: str | Callable[[Any], Any] | None = None
+    temperature: float | None = None
+
+    def rewrite(self, content: Any) -> Any:
+        if callable(self.prompt):
+            return self.prompt(content)
+        assert self.prompt is not None
+        if isinstance(content, str):
+            return self.prompt.replace("{prompt}", content) if "{prompt}" in self.prompt else self.prompt + content
+        last = max(index for index, turn in enumerate(content) if turn["role"] == "user")
+        return [
+            *content[:last],
+            {**content[last], "content": self.rewrite(content[last]["content"])},
+            *content[last + 1 :],
+        ]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A proposal that is ready to draw."""
+
+    lm: LanguageModel
+    rewrite: Callable[[Any], Any] | None = None
+
+    def sample(self, prompts: list[Prompt], uniforms: Tensor, slopes: bool = False) -> Decoded:
+        if self.rewrite is not None:
+            distinct = {prompt.key: prompt for prompt in prompts}
+            rewritten = self.lm.encode({"prompt": self.rewrite(prompt.content)} for prompt in distinct.values())
+            by_key = dict(zip(distinct, rewritten, strict=True))
+            prompts = [by_key[prompt.key] for prompt in prompts]
+        return self.lm.sample([prompt.ids for prompt in prompts], uniforms, slopes)
+
+    def draws_from(self, lm: LanguageModel) -> bool:
+        return self.lm is lm and self.rewrite is None
+
+
+def as_sampler(proposal: Any, reference: LanguageModel) -> Sampler:
+    """Accept None for the reference, a `Proposal`, or a model or its name."""
+    if isinstance(proposal, Sampler):
+        return proposal
+    if not isinstance(proposal, Proposal):
+        proposal = Proposal(proposal)
+    lm = reference if proposal.model is None else sibling(proposal.model, reference)
+    if proposal.temperature is not None and proposal.temperature != lm.temperature:
+        if not proposal.temperature > 0:
+            raise ValueError(f"A proposal's temperature must be positive, not {proposal.temperature}.")
+        lm = lm.variant(temperature=proposal.temperature)
+    return Sampler(lm, None if proposal.prompt is None else proposal.rewrite)
+
+
+def sibling(model: Any, like: LanguageModel, **checks: Any) -> LanguageModel:
+    """`model` as a distribution over the same completions as `like`."""
+    if isinstance(model, LanguageModel):
+        return model
+    loaded = load_model(model)
+    lm = LanguageModel(
+        loaded,
+        like.tokenizer,
+        like.max_new_tokens,
+        like.temperature,
+        like.stop_ids,
+        like.max_prompt_length,
+        like.chat_template_kwargs,
+        like.chunk_tokens,
+    )
+    name, own = loaded.config._name_or_path, like.network.model.config._name_or_path
+    same = lm.network.vocabulary == like.network.vocabulary
+    if same and isinstance(model, str) and name != own:
+        theirs, ours = load_tokenizer(None, loaded).get_vocab(), like.tokenizer.get_vocab()
+        same = all(ours.get(token, index) == index for token, index in theirs.items())
+    if not same:
+        raise ValueError(
+            f"{name or 'The other model'} has another vocabulary than {own or 'the base model'} "
+            f"({lm.network.vocabulary} and {like.network.vocabulary} embeddings), so their probabilities of the same "
+            "tokens cannot be compared. Use a model of the same family."
+        )
+    choose_shortcuts(lm, **checks)
+    return lm

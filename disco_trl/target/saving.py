@@ -1,0 +1,114 @@
+"""`target.json`: versioned plain data. Loading it runs no code."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from transformers.utils import cached_file
+
+from ..lm.identity import check_identity, identify
+from ..lm.loading import load_model
+from ..scorers.base import to_dict
+from .report import FitReport, GroupFit
+
+if TYPE_CHECKING:
+    from .target import Target
+
+FILE_NAME, FORMAT_VERSION = "target.json", 1
+_MAX_BYTES = 256 << 20
+
+
+def declared(target: "Target") -> dict[str, Any]:
+    """The arguments that rebuild the target. A scorer that would run code is None."""
+    lm, declaration = target.reference, target.declaration
+    return {
+        "features": {name: to_dict(scorer) for name, scorer in declaration.features.items()},
+        "moments": {
+            name: [s if math.isfinite(s) else None for s in pair] for name, pair in declaration.moments.items()
+        },
+        "constraints": declaration.constraints,
+        "moments_by": declaration.moments_by,
+        "reward_funcs": {name: to_dict(scorer) for name, scorer in declaration.rewards.items()},
+        "reward_weights": declaration.reward_weights,
+        "beta": target.beta,
+        "temperature": lm.temperature,
+        "max_completion_length": lm.max_new_tokens,
+        "eos_token_id": list(lm.stop_ids),
+        "max_prompt_length": lm.max_prompt_length,
+        "chat_template_kwargs": lm.chat_template_kwargs,
+    }
+
+
+def save(target: "Target", folder: Path) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "base_model": identify(target.reference),
+        "declaration": declared(target),
+        "pinned": target.pinned,
+        "fit": {group: asdict(fit) for group, fit in target.report.groups.items()},
+    }
+    write_text(folder / FILE_NAME, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """A failed write leaves any earlier file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"_{path.name}.part")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
+    path = Path(source if Path(source).is_file() else cached_file(str(source), FILE_NAME, **hub_kwargs) or "")
+    if not path.is_file():
+        raise FileNotFoundError(f"{source} has no {FILE_NAME}.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit for a saved target, {_MAX_BYTES >> 20} MiB.")
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format_version"]
+        if version > FORMAT_VERSION:
+            raise NotImplementedError(
+                f"{path} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade disco_trl."
+            )
+        for key in ("base_model", "declaration", "pinned", "fit"):
+            record[key].keys()
+        record["report"] = FitReport({group: GroupFit(**fit) for group, fit in record["fit"].items()})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated or is not a saved target ({type(error).__name__}: {error}).") from error
+    return record
+
+
+def restore_fit(target: "Target", record: Mapping[str, Any]) -> None:
+    check_identity(target.reference, record["base_model"])
+    target.pinned, target.report = dict(record["pinned"]), record["report"]
+
+
+def load(
+    cls: "type[Target]", source: str | Path, model: Any, tokenizer: Any, scorers: Mapping[str, Any], hub_kwargs: Any
+) -> "Target":
+    record = read(source, **hub_kwargs)
+    arguments, base = dict(record["declaration"]), record["base_model"]
+    saved = [*arguments["features"].items(), *arguments["reward_funcs"].items()]
+    if missing := [name for name, scorer in saved if scorer is None and name not in scorers]:
+        example = ", ".join(f"{name!r}: ..." for name in missing)
+        raise ValueError(f"Scorers that run code are not saved. Pass {missing} again: scorers={{{example}}}.")
+    if unknown := scorers.keys() - dict(saved).keys():
+        raise ValueError(f"The saved target has no scorers named {sorted(unknown)}. It has {list(dict(saved))}.")
+    for role in ("features", "reward_funcs"):
+        arguments[role] = {name: scorers.get(name, scorer) for name, scorer in arguments[role].items()}
+    if model is None:
+        if not base["name"]:
+            raise ValueError("The target's base model had no name. Pass it as model=.")
+        model = load_model(base["name"], {"revision": base["revision"]}, base["quantization"])
+    if tokenizer is None and (Path(source) / "tokenizer_config.json").is_file():
+        tokenizer = str(source)
+    target = cls(model, tokenizer, **arguments)
+    restore_fit(target, record)
+    return target

@@ -1,0 +1,279 @@
+"""P(x|c) = a(x|c) · b(x,c) · exp(λ·φ(x,c) + r(x,c)/β)."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..lm.checks import choose_shortcuts
+from ..lm.loading import load_model, load_tokenizer
+from ..lm.model import LanguageModel, padded
+from ..lm.prompts import Prompt, as_rows
+from ..maths.groups import index_of
+from ..scorers.base import suggestion
+from ..scorers.calling import call_scorers, require_binary, text_of
+from . import saving
+from .declaration import declare
+from .fitting import FIT_SAMPLES, MAX_FIT_SAMPLES, Fitter
+from .proposal import Sampler, as_sampler
+from .report import FitReport
+from .rollout import Rollout, total
+from .world import World
+
+
+class Target:
+    """The distribution nearest to a model that obeys a declaration.
+
+    Args:
+        model: The base model a: a name, folder or model. It must not be trained afterwards.
+        processing_class: Its tokenizer, if that is not stored with it.
+        features: Scorers by name.
+        moments: Per feature, a mean or `(low, high)` with None for an open side.
+        constraints: Binary features, by name or as scorers, that must always be 1.
+        moments_by: None for moments on average over prompts; `"prompt"` or a column for moments in each group.
+        reward_funcs: Scorers, reward models or their names, as in TRL.
+        reward_weights: Their weights in the sum r.
+        reward_processing_classes: The reward models' tokenizers.
+        beta: The KL coefficient of r.
+        temperature: Tempers a, so it is part of the target.
+        max_completion_length: The length cap, in tokens.
+        eos_token_id: Tokens that end a completion. None means the model's; `[]` means none.
+        max_prompt_length: If set, longer prompts keep their last tokens.
+        chat_template_kwargs: Passed to the chat template.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processing_class: Any = None,
+        *,
+        features: Mapping[str, Any] | None = None,
+        moments: Mapping[str, Any] | None = None,
+        constraints: Any = None,
+        moments_by: str | None = None,
+        reward_funcs: Any = None,
+        reward_weights: Sequence[float] | None = None,
+        reward_processing_classes: Any = None,
+        beta: float = 0.05,
+        temperature: float = 1.0,
+        max_completion_length: int = 32,
+        eos_token_id: int | Sequence[int] | None = None,
+        max_prompt_length: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not 0 < beta < math.inf:
+            raise ValueError(f"beta={beta} must be positive: otherwise a·exp(r/β) is not a distribution.")
+        self.declaration = declare(
+            features, moments, constraints, moments_by, reward_funcs, reward_weights, reward_processing_classes
+        )
+        self.beta = beta
+        if not isinstance(model, LanguageModel):
+            model = load_model(model)
+            model = LanguageModel(
+                model,
+                load_tokenizer(processing_class, model),
+                max_completion_length,
+                temperature,
+                eos_token_id,
+                max_prompt_length,
+                chat_template_kwargs,
+            )
+            choose_shortcuts(model)
+        self.reference: LanguageModel = model
+        self.world = World()
+        # Moments of 0 or 1 that the fit found to be on binary features, which makes them constraints.
+        self.pinned: dict[str, float] = {}
+        self.report = FitReport()
+        # Keywords for scorers that are not per sample, such as `trainer_state`.
+        self.scorer_extras: dict[str, Any] = {}
+
+    def fit(
+        self,
+        prompts: Any = None,
+        proposal: Any = None,
+        num_samples: int = FIT_SAMPLES,
+        max_samples: int = MAX_FIT_SAMPLES,
+        seed: int = 0,
+    ) -> FitReport:
+        """Find λ. Raises `UnreachableError` if the moments contradict each other or cannot be reached.
+
+        Args:
+            prompts: Strings, chats, rows or a dataset. None means unconditional generation.
+            proposal: A `Proposal` or model that meets rare features more often than a does.
+            num_samples: The size of the first pool, which doubles while it is too thin.
+            max_samples: Where the doubling stops.
+            seed: Fixes the samples.
+        """
+        self.report = FitReport()
+        Fitter(self, num_samples, max_samples, seed).fit(prompts, as_sampler(proposal, self.reference))
+        return self.report
+
+    @property
+    def lambdas(self) -> dict[str, Any]:
+        """λ by feature; with `moments_by`, by feature and then group."""
+        self.require_fit()
+        return self.report.lambdas
+
+    def log_score(self, prompts: Any, completions: Sequence[Any]) -> Tensor:
+        """The unnormalised log P(x|c) in float64; `-inf` where a constraint fails or a cannot produce x.
+
+        Args:
+            prompts: One per completion, or one for all. None means unconditional.
+            completions: Token ids, which are exact, or text. Text is tokenised, and gets an end-of-sequence token
+                unless it fills the length cap.
+        """
+        self.require_fit()
+        batch = self.given(prompts, completions)
+        stops = torch.isin(batch.ids, torch.tensor(self.reference.stop_ids, dtype=torch.long)) & batch.mask
+        impossible = stops.sum(1) > stops.gather(1, batch.lengths[:, None] - 1)[:, 0]
+        return (total(self.with_reference(batch).log_a) + self.score(batch)).masked_fill(impossible, -math.inf)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write `target.json`."""
+        saving.save(self, Path(folder))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | Path,
+        model: Any = None,
+        processing_class: Any = None,
+        scorers: Mapping[str, Any] | None = None,
+        **hub_kwargs: Any,
+    ) -> "Target":
+        """Load a saved target. No code in it is ever run.
+
+        Args:
+            name_or_folder: A folder or Hub repository with a `target.json`.
+            model: The base model, if it cannot be loaded by its recorded name. It is checked against the record.
+            processing_class: Its tokenizer.
+            scorers: By name, the scorers that could not be saved: your own functions and `evaluate` metrics.
+            **hub_kwargs: `revision`, `token` and the like, for the repository.
+        """
+        return saving.load(cls, name_or_folder, model, processing_class, scorers or {}, hub_kwargs)
+
+    @property
+    def steered(self) -> list[str]:
+        """The features that have a λ."""
+        declared = self.declaration
+        return [name for name in declared.moments if name not in self.pinned and name not in declared.constraints]
+
+    @property
+    def required(self) -> dict[str, float]:
+        """The value that b demands of each constrained feature."""
+        return {**dict.fromkeys(self.declaration.constraints, 1.0), **self.pinned}
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The lows and highs of the steered features, `(2, steered)`."""
+        return np.array([self.declaration.moments[name] for name in self.steered]).reshape(-1, 2).T
+
+    def require_fit(self) -> None:
+        if self.declaration.moments and not self.report.groups:
+            raise RuntimeError("This target has moments, but no λ yet. Call fit() first.")
+
+    def group_of(self, prompt: Prompt) -> str:
+        """The name of the group whose λ applies."""
+        column = self.declaration.moments_by
+        if column is None:
+            return ""
+        if column == "prompt":
+            return text_of(prompt.content)
+        if prompt.columns.get(column) is None:
+            hint = "Its value is missing." if column in prompt.columns else suggestion(column, prompt.columns)
+            raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
+        return str(prompt.columns[column])
+
+    def draw(self, prompts: list[Prompt], sampler: Sampler, *seed: Any, weigh_failed: bool = False) -> Rollout:
+        """One scored sample per entry of `prompts`, from all processes. Only those that pass need log a."""
+        rows = self.world.share(len(prompts))
+        uniforms = self.reference.uniforms(len(prompts), *seed)[rows]
+
+        def work() -> Rollout | None:
+            if not len(uniforms):
+                return None
+            batch = self.sample(prompts[rows], sampler, uniforms)
+            if sampler.draws_from(self.reference):
+                return replace(batch, log_a=batch.log_q)
+            return self.with_reference(batch, None if weigh_failed else self.passes(batch))
+
+        return Rollout.join(self.world.run_models(work))
+
+    def sample(self, prompts: list[Prompt], sampler: Sampler, uniforms: Tensor, slopes: bool = False) -> Rollout:
+        """This process's samples, with their features and rewards."""
+        drawn = sampler.sample(prompts, uniforms, slopes)
+        batch = Rollout(prompts, drawn.ids, drawn.lengths, drawn.log_probs)
+        return replace(self.with_scores(batch), slopes=drawn.slopes)  # type: ignore[arg-type]
+
+    def given(self, prompts: Any, completions: Iterable[Any]) -> Rollout:
+        """Completions from elsewhere, with their features and rewards."""
+        lm = self.reference
+        rows = [lm.completion_ids(completion) for completion in completions]
+        encoded = lm.encode(as_rows(prompts))
+        if not rows or len(encoded) not in (1, len(rows)):
+            raise ValueError(f"There are {len(encoded)} prompts for {len(rows)} completions.")
+        return self.with_scores(Rollout(encoded * (len(rows) // len(encoded)), *padded(rows, lm.max_new_tokens)))
+
+    def with_scores(self, batch: Rollout) -> Rollout:
+        ids, declared = batch.completion_ids, self.declaration
+        contents = [prompt.content for prompt in batch.prompts]
+        completions = [
+            text if isinstance(content, str) else [{"role": "assistant", "content": text}]
+            for content, text in zip(contents, self.reference.texts(ids), strict=True)
+        ]
+        names = dict.fromkeys(name for prompt in batch.prompts for name in prompt.columns)
+        columns = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
+        columns.update(prompts=contents, completions=completions, completion_ids=ids)
+        columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
+        features = call_scorers(declared.features, columns, self.scorer_extras)
+        for name in self.required:
+            values = features[name].clip(max=1) if self.pinned.get(name) == 0 else features[name]
+            require_binary(name, values, completions, "a constraint, or a feature with a moment of 0 or 1,")
+        rewards = call_scorers(declared.rewards, columns, self.scorer_extras)
+        phi, r = (torch.tensor(np.array([*v.values()]).reshape(-1, len(batch)).T) for v in (features, rewards))
+        return replace(batch, completions=completions, features=phi, rewards=r)
+
+    def with_reference(self, batch: Rollout, rows: Tensor | None = None) -> Rollout:
+        """Add log a, for the masked rows only if `rows` is given."""
+        rows = torch.ones(len(batch), dtype=torch.bool) if rows is None else rows
+        log_a = torch.zeros(batch.ids.shape)
+        log_a[rows] = self.reference.score(*batch[rows].sequences)
+        return replace(batch, log_a=log_a)
+
+    def values(self, batch: Rollout, names: Sequence[str]) -> Tensor:
+        return batch.features[:, [self.declaration.column(name) for name in names]]
+
+    def passes(self, batch: Rollout) -> Tensor:
+        """b, as a mask."""
+        required = self.required
+        return (self.values(batch, list(required)) == torch.tensor(list(required.values()))).all(1)
+
+    def reward(self, batch: Rollout) -> Tensor:
+        return batch.rewards @ torch.tensor(self.declaration.reward_weights, dtype=torch.float64)
+
+    def coefficients(self, batch: Rollout) -> Tensor:
+        """Each sample's λ, `(samples, steered)`."""
+        if not self.steered:
+            return torch.zeros(len(batch), 0, dtype=torch.float64)
+        index, groups = index_of(map(self.group_of, batch.prompts))
+        for group in groups:
+            if group not in self.report.groups:
+                raise ValueError(f"There is no λ for group {group!r}. Fit the target on prompts that include it.")
+        fits = [self.report.groups[group] for group in groups]
+        return torch.tensor([[fit.lambdas[name] for name in self.steered] for fit in fits], dtype=torch.float64)[index]
+
+    def score(self, batch: Rollout, tilted: bool = True) -> Tensor:
+        """log b + λ·φ + r/β; without λ·φ if not `tilted`."""
+        score = self.reward(batch) / self.beta
+        if tilted:
+            score = score + (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
+        return score.masked_fill(~self.passes(batch), -math.inf)
+
+    def log_weights(self, batch: Rollout, tilted: bool = True) -> Tensor:
+        """log P − log q."""
+        return total(batch.log_a) - total(batch.log_q) + self.score(batch, tilted)

@@ -1,0 +1,42 @@
+"""Share work among Accelerate's processes, so that each ends up with every result or every one fails."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
+
+from accelerate.utils import gather_object
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class World:
+    """The processes that work together. `whole` is a context in which each holds all of a sharded model's weights."""
+
+    rank: int = 0
+    size: int = 1
+    whole: Callable[[], AbstractContextManager] = nullcontext
+
+    def share(self, items: int) -> slice:
+        return slice(items * self.rank // self.size, items * (self.rank + 1) // self.size)
+
+    def gather(self, work: Callable[[], Result]) -> list[Result]:
+        """Each process's result of `work`, which must not communicate itself."""
+        if self.size == 1:
+            return [work()]
+        try:
+            outcome: tuple = work(), None
+        except Exception as error:
+            gather_object([(None, f"{type(error).__name__}: {error}")])
+            raise
+        outcomes = gather_object([outcome])
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure:
+                raise RuntimeError(f"Process {rank} failed with {failure}")
+        return [result for result, _ in outcomes]
+
+    def run_models(self, work: Callable[[], Result]) -> list[Result]:
+        """As `gather`, for work that runs models: processes may then make unequal numbers of passes."""
+        with self.whole():
+            return self.gather(work)

@@ -1,0 +1,1 @@
+"""Tune a policy toward a target."""

@@ -1,0 +1,61 @@
+"""What a checkpoint holds beyond `Trainer`'s own files, and how a finished one is told from an interrupted one."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..target import saving
+from ..target.target import Target
+from .state import Stateful
+
+FORMAT_VERSION = 1
+
+
+def is_complete(folder: Path) -> bool:
+    """`Trainer` writes its state last, so a whole one shows that every file before it was written."""
+    try:
+        json.loads((folder / "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def latest(output_dir: str) -> str:
+    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    for folder in sorted(folders, key=lambda path: -int(path.name.split("-")[1])):
+        if is_complete(folder):
+            return str(folder)
+    raise ValueError(f"There is no complete checkpoint in {output_dir} to resume from.")
+
+
+def _state_file(folder: Path, rank: int) -> Path:
+    return folder / f"disco_state_{rank}.pt"
+
+
+def save(folder: Path, state: Stateful, rank: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "trainer_state.json").unlink(missing_ok=True)  # An earlier run's would vouch for this one's files.
+    torch.save({"format_version": FORMAT_VERSION, "state": state.state_dict()}, _state_file(folder, rank))
+
+
+def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
+    """Restore the fit and the training state, or refuse a checkpoint of another target."""
+    if not is_complete(folder):
+        raise ValueError(f"{folder} is not a complete checkpoint. resume_from_checkpoint=True finds the last that is.")
+    record = saving.read(folder)
+    now: dict[str, Any] = json.loads(json.dumps(saving.declared(target)))
+    changed = [key for key, value in now.items() if json.dumps(value) != json.dumps(record["declaration"].get(key))]
+    if changed:
+        raise ValueError(
+            f"{folder} was trained toward another target: its {changed[0]} was {record['declaration'].get(changed[0])}, "
+            f"and is now {now[changed[0]]}. Restore that, or start a new run."
+        )
+    saving.restore_fit(target, record)
+    file = _state_file(folder, rank)
+    stored = torch.load(file if file.exists() else _state_file(folder, 0), map_location="cpu", weights_only=True)
+    if stored["format_version"] > FORMAT_VERSION:
+        raise NotImplementedError(f"{folder} has format {stored['format_version']}. Upgrade disco_trl to resume it.")
+    state.load_state_dict(stored["state"])

@@ -1,0 +1,163 @@
+"""The trainer's settings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .._trl import BaseConfig, get_callable_name
+from ..maths.divergences import pseudo_reward
+from ..scorers.base import to_dict
+from ..target.fitting import FIT_SAMPLES, MAX_FIT_SAMPLES
+
+DEFAULT_STEPS = 256
+# What the optimizer starts at when the trainer finds the rate: small enough to harm no model.
+STARTING_RATE = 1e-5
+
+
+def option(default: Any, help: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": help, **metadata})
+
+
+@dataclass(repr=False)
+class GDCConfig(BaseConfig):
+    """Declares the target, and sets how to train toward it. Other fields are those of `TrainingArguments`.
+
+    As in TRL's online trainers, `per_device_train_batch_size` counts completions, `num_generations` of them share a
+    prompt, and `max_steps` counts optimizer steps.
+    """
+
+    _VALID_DICT_FIELDS = [
+        *BaseConfig._VALID_DICT_FIELDS,
+        *("features", "moments", "model_init_kwargs", "chat_template_kwargs"),
+    ]
+
+    features: dict | str | None = option(None, "Scorers by name. A feature without a moment is only logged.")
+    moments: dict | str | None = option(
+        None, "Per feature: a mean, (low, high) with None for an open side, or a corpus to measure the mean on."
+    )
+    constraints: list[str] | None = option(None, "Binary features, by name or as scorers, that must always be 1.")
+    moments_by: str | None = option(None, "'prompt' or a column: moments hold in each group, not just on average.")
+    beta: float = option(0.05, "The KL coefficient of the reward.")
+    reward_weights: list[float] | None = option(None, "The weights of reward_funcs in their sum.")
+    temperature: float = option(1.0, "Tempers both the base model and the policy, so it is part of the target.")
+    max_completion_length: int = option(32, "The length cap, in tokens.")
+    max_prompt_length: int | None = option(None, "Longer prompts keep their last tokens. Unset, they are an error.")
+    eos_token_id: list[int] | None = option(None, "Tokens that end a completion. Unset: the model's. Empty: none.")
+    chat_template_kwargs: dict | str | None = option(None, "Passed to the chat template.")
+
+    divergence: str | None = option(
+        None,
+        "'js', 'kl', 'reverse_kl', 'tv', 'chi2', a number in (0, 1), or a function from log w to h(w). "
+        "Unset: 'js', or 'reverse_kl' with rewards and no constraint.",
+    )
+    match_moments: bool = option(True, "Correct the training weights until the policy itself has the moments.")
+    constraint_rate: float | None = option(
+        None, "Sharpen the policy until this share of samples meets the constraints."
+    )
+    token_credit: bool = option(True, "Give each token its own advantage, from a small critic.")
+    warm_start: bool = option(True, "If the target is rare, first learn from the pool that fitted lambda.")
+    num_generations: int | None = option(None, "Completions per prompt. Unset: up to 8, or more with few prompts.")
+    proposal: str = option("policy", "What draws training samples: 'policy', or GDC's 'lagged' copy of it.")
+    num_iterations: int = option(1, "Passes over each batch of samples.")
+    num_mini_batches: int = option(1, "Updates in each pass.")
+    epsilon: float = option(0.2, "Clips the probability ratio when samples are reused.")
+    step_kl: float = option(
+        0.05, "Without a learning_rate: how far an update at the peak rate moves the policy, in nats."
+    )
+    max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
+    stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")
+
+    fit_samples: int = option(FIT_SAMPLES, "The first pool for fitting lambda. It doubles while it is too thin.")
+    max_fit_samples: int = option(MAX_FIT_SAMPLES, "Where that doubling stops.")
+    eval_samples: int = option(1024, "Samples from the policy in each evaluation; as many come from the base model.")
+    log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")
+    num_completions_to_print: int = option(4, "How many samples to print.")
+    model_init_kwargs: dict | str | None = option(None, "Passed to from_pretrained when the model is a name.")
+    chunk_tokens: int | None = option(
+        None, "The most tokens in one forward pass. Unset: derived from the model's size."
+    )
+
+    learning_rate: float | None = option(None, "The peak learning rate. Unset: found from step_kl during the run.")
+    per_device_train_batch_size: int = option(64, "Completions per process and accumulation step.")
+    num_train_epochs: float | None = option(None, "Passes over the prompts. Unset: one, but at least 256 steps.")
+    warmup_steps: float = option(0.125, "Warm-up steps, or if below 1, their share of the run.")
+    adam_beta1: float = option(0.5, "Adam's first decay rate.")
+    adam_beta2: float = option(0.99, "Adam's second decay rate.")
+    logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
+    ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
+
+    def __post_init__(self) -> None:
+        self._check()
+        self.auto_learning_rate = self.learning_rate is None
+        self.auto_length = self.num_train_epochs is None and self.max_steps < 0
+        self.auto_precision = self.bf16 is None and not self.fp16
+        self.learning_rate = STARTING_RATE if self.learning_rate is None else self.learning_rate
+        self.num_train_epochs = 1.0 if self.num_train_epochs is None else self.num_train_epochs
+        # Unless asked for, half precision waits for a measurement of its error, and chunking bounds memory.
+        self.bf16: Any = bool(self.bf16)
+        if self.gradient_checkpointing is None and not getattr(self, "activation_checkpointing", None):
+            setattr(self, "activation_checkpointing" if hasattr(self, "activation_checkpointing") else _OLD_NAME, False)
+        super().__post_init__()
+
+    def _check(self) -> None:
+        for name in _POSITIVE + _COUNTS:
+            value, whole = getattr(self, name), name in _COUNTS
+            if value is not None and not (isinstance(value, int if whole else int | float) and 0 < value < math.inf):
+                raise ValueError(f"{name}={value!r} must be a positive {'whole ' * whole}number.")
+        if self.divergence is not None:
+            pseudo_reward(self.divergence)
+        if self.constraint_rate is not None and self.constraint_rate >= 1:
+            raise ValueError("constraint_rate must be below 1, which no softmax reaches. For 100%, use trainer.sample.")
+        if self.proposal not in ("policy", "lagged"):
+            raise ValueError(f"proposal={self.proposal!r} is not 'policy' or 'lagged'. Pass others to the trainer.")
+        if self.neftune_noise_alpha:
+            raise ValueError("neftune_noise_alpha makes log-probabilities random, so the weights would be wrong.")
+
+    def to_dict(self) -> dict[str, Any]:
+        public = {entry.name: _plain(getattr(self, entry.name)) for entry in fields(self) if entry.name in _DECLARED}
+        return {**super().to_dict(), **public}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`Trainer` pickles its config beside the model and uploads it, so this holds no token, code or corpus."""
+        return {**vars(self), **{name: _plain(getattr(self, name)) for name in _DECLARED}, "hub_token": None}
+
+    def __copy__(self) -> "GDCConfig":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict) -> "GDCConfig":
+        """Copies keep what pickles drop. Scorers may hold models, so they are shared."""
+        other = self.__copy__()
+        vars(other).update({name: value.copy() for name, value in vars(self).items() if type(value) in (dict, list)})
+        return other
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
+
+    __str__ = __repr__
+
+
+_OLD_NAME = "gradient_checkpointing"
+_DECLARED = ("features", "moments", "constraints", "divergence", "model_init_kwargs")
+_POSITIVE = ("beta", "temperature", "constraint_rate", "epsilon", "step_kl", "stop_tolerance")
+_COUNTS = (
+    *("max_completion_length", "max_prompt_length", "num_generations", "num_iterations", "num_mini_batches"),
+    *("fit_samples", "max_fit_samples", "eval_samples", "chunk_tokens", "per_device_train_batch_size"),
+)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items() if key != "token"}
+    if isinstance(value, list | tuple):
+        is_corpus = len(value) > 2 and all(isinstance(item, str | Mapping) for item in value)
+        return f"{len(value)} items" if is_corpus and len(value) > 100 else [_plain(item) for item in value]
+    if callable(value):
+        return to_dict(value) or get_callable_name(value)
+    return (
+        value.item() if hasattr(value, "item") else type(value).__name__ if hasattr(value, "__iter__") else str(value)
+    )

@@ -1,0 +1,95 @@
+"""Turn the critic's values into per-token advantages."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..maths.credit import log_returns
+from ..maths.divergences import PseudoReward
+from ..maths.groups import group_logsumexp
+from ..target.rollout import Rollout, total
+from ..target.target import Target
+from .critic import Critic
+from .state import Stateful, blend
+
+_GAMMA, _CRITIC_GAMMA, _SHARE, _RANGE = 0.8, 0.95, 0.7, 8.0
+# The critic is used once it has had this many updates, and this many samples that met the constraints.
+_READY_UPDATES, _READY_SAMPLES = 8, 64
+
+
+class Credit(Stateful):
+    """The critic predicts relative to a running `level`, so it starts at log Z and follows a moving target."""
+
+    saved = ("critic", "level", "spread", "passed")
+
+    def __init__(self, target: Target, seed: int) -> None:
+        declared = target.declaration
+        self.target = target
+        scorers = len(self._names()) + bool(declared.rewards)
+        self.critic = Critic(target.reference.network.vocabulary, scorers, len(declared.moments), seed)
+        self.level: float | None = None
+        self.spread: float | None = None
+        self.passed = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.critic.updates >= _READY_UPDATES and self.passed >= _READY_SAMPLES
+
+    def read(self, batch: Rollout) -> None:
+        """Learn which tokens the scorers respond to. Samples from any distribution will do."""
+        values = self.target.values(batch, self._names())
+        if self.target.declaration.rewards:
+            values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
+        self.critic.evidence.learn(batch, values.float())
+
+    def inputs(self, batch: Rollout, tilts: Tensor) -> Tensor:
+        tilts = torch.nn.functional.pad(tilts, (0, len(self.target.declaration.moments) - tilts.shape[1]))
+        return self.critic.inputs(batch, tilts, self.target.reference.max_new_tokens)
+
+    def values(self, inputs: Tensor) -> Tensor:
+        """v_t ≈ log E_a[b·e^score | x_<t]; `-inf` before anything has passed."""
+        return self.critic(inputs).clamp(min=-_RANGE) + (-math.inf if self.level is None else self.level)
+
+    def advantages(self, batch: Rollout, values: Tensor, score: Tensor, h: PseudoReward, sequence: Tensor) -> Tensor:
+        """h(G_t / e^v_t), centred at each position, and mixed with the sequence's advantage."""
+        if not self.ready:
+            return sequence[:, None]
+        returns = log_returns(batch.log_a - batch.log_pi, values, score, batch.lengths, _GAMMA)
+        rewards = h((returns - values).clamp(max=math.log(100)).masked_fill(~batch.mask, 0))
+        ratio = (total(batch.log_pi) - total(batch.log_q)).exp()[:, None] * batch.mask
+        others = ratio.sum(0) - ratio
+        baseline = ((ratio * rewards).sum(0) - ratio * rewards + h(values.new_zeros(1))) / (others + 1)
+        return _SHARE * ratio * (rewards - baseline) + (1 - _SHARE) * sequence[:, None]
+
+    def learn(self, batch: Rollout, inputs: Tensor, score: Tensor) -> None:
+        """Called after the batch's advantages are fixed, so no sample is judged by a critic that has seen it."""
+        log_weights = total(batch.log_a) - total(batch.log_q) + score
+        log_mean = float(group_logsumexp(log_weights, torch.zeros_like(batch.lengths))) - math.log(len(batch))
+        self.passed += int(score.isfinite().sum())
+        if self.level is not None or math.isfinite(log_mean):
+            earlier = log_mean if self.level is None else self.level
+            weight = min(0.25, len(batch) / 512)
+            self.level = earlier + math.log(1 - weight + weight * math.exp(min(log_mean - earlier, 4)))
+            values = self.values(inputs)
+            returns = log_returns(batch.log_a - batch.log_q, values, score, batch.lengths, _CRITIC_GAMMA)
+            self.critic.learn(inputs[batch.mask], returns[batch.mask] - self.level, True, -_RANGE)
+        self.read(batch)
+
+    def reverse_kl_advantages(self, batch: Rollout, inputs: Tensor, score: Tensor) -> Tensor:
+        """log w less its expectation given the prefix. That is only a baseline, so a poor critic adds no bias."""
+        to_go = score[:, None] + (batch.log_a - batch.log_pi).double().flip(1).cumsum(1).flip(1)
+        mask = batch.mask
+        level, spread = self.level or 0.0, self.spread or 1.0
+        residuals = to_go - level - spread * self.critic(inputs)
+        self.passed += len(batch)
+        weight = max(min(0.25, len(batch) / 128), len(batch) / self.passed)
+        self.level = blend(self.level, float(to_go[mask].mean()), weight)
+        self.spread = max(blend(self.spread, float((to_go[mask] - self.level).square().mean().sqrt()), weight), 1e-3)
+        self.critic.learn(inputs[mask], (to_go[mask] - self.level) / self.spread, False)
+        self.read(batch)
+        return residuals
+
+    def _names(self) -> list[str]:
+        declared = self.target.declaration
+        return list(dict.fromkeys([*declared.moments, *declared.constraints]))

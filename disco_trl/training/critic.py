@@ -1,0 +1,95 @@
+"""A small critic of prefixes, for token credit and for the Z of new prompts."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ..lm.model import SKETCH
+from ..target.rollout import Rollout
+from .state import Stateful
+
+_WIDTH, _STEPS = 128, 6
+
+
+class TokenEvidence(Stateful):
+    """An online ridge regression of each scorer's value on the tokens that a completion holds.
+
+    It finds out that "she" predicts `female` in a few samples, for any scorer and without calling it again.
+    """
+
+    saved = ("table", "counts", "centre", "scale", "intercept")
+
+    def __init__(self, vocabulary: int, scorers: int) -> None:
+        self.table, self.counts = torch.zeros(vocabulary, scorers), torch.zeros(vocabulary)
+        self.centre, self.scale, self.intercept = torch.zeros(scorers), torch.zeros(scorers), torch.zeros(scorers)
+
+    def learn(self, batch: Rollout, values: Tensor) -> None:
+        if not self.scale.any():
+            binary = ((values == 0) | (values == 1)).all(0)
+            self.centre = self.intercept.add(values.mean(0))
+            self.scale = torch.where(binary, 1.0, (4 * values.std(0, correction=0)).clamp(min=1e-6))
+        sample, position = batch.mask.nonzero().T
+        sample, token = torch.unravel_index(
+            (sample * len(self.table) + batch.ids[sample, position]).unique(), (len(batch), len(self.table))
+        )
+        seen = token.bincount(minlength=len(self.table))
+        self.counts = self.counts.clamp(max=64) + seen
+        gain = 1 / (self.counts[token] + 3)
+        # The tokens of one sample share its error, so that together they never overshoot.
+        crowding = torch.zeros(len(batch)).index_add_(0, sample, gain * seen[token] * (seen[token] > 1)).clamp(min=1)
+        for _ in range(3):
+            errors = ((values - self.centre) / self.scale).index_add(0, sample, self.table[token], alpha=-1)
+            self.intercept = errors.mean(0)
+            self.table.index_add_(0, token, ((errors - self.intercept) / crowding[:, None])[sample] * gain[:, None])
+
+    def before_each_token(self, ids: Tensor) -> Tensor:
+        """The largest, smallest and summed evidence in each prefix, `(samples, tokens, 3 * scorers)`."""
+        evidence = nn.functional.pad(self.table[ids], (0, 0, 1, -1))
+        return torch.cat([evidence.cummax(1).values, evidence.cummin(1).values, evidence.cumsum(1).tanh()], 2) * 4
+
+
+class Critic(Stateful):
+    """An MLP of the reference's state, the evidence so far, the position and the current λ."""
+
+    saved = ("evidence", "net", "optimizer", "updates")
+
+    def __init__(self, vocabulary: int, scorers: int, moments: int, seed: int) -> None:
+        self.evidence = TokenEvidence(vocabulary, scorers)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            last = nn.Linear(_WIDTH, 1)
+            self.net = nn.Sequential(nn.Linear(2 * SKETCH + 3 * scorers + moments + 3, _WIDTH), nn.SiLU(), last)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        self.optimizer = torch.optim.AdamW(self.net.parameters(), 3e-3, weight_decay=0.1, fused=True)
+        self.updates = 0
+
+    def inputs(self, batch: Rollout, tilts: Tensor, cap: int) -> Tensor:
+        """`tilts` is each sample's standardised λ, padded to the number of declared moments."""
+        samples, tokens = batch.ids.shape
+        position = torch.arange(tokens)
+        clock = torch.stack([2 * position / cap - 1, 2 / (cap - position).clamp(min=1), position == 0], 1)
+        fixed = torch.cat([batch.states[:, 0], (tilts / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
+        evidence = self.evidence.before_each_token(batch.ids)
+        return torch.cat([batch.states / 2, fixed, evidence, clock.expand(samples, -1, -1)], 2)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.net(inputs)[..., 0].double()
+
+    def learn(self, inputs: Tensor, targets: Tensor, in_log_space: bool, floor: float = -math.inf) -> None:
+        """Move the outputs toward the mean of `targets` or, `in_log_space`, toward the log of their mean exponential."""
+        stride = math.ceil(len(inputs) / 2048)
+        with torch.enable_grad():
+            for step in range(_STEPS):
+                rows = slice(step % stride, None, stride)
+                outputs = self.net(inputs[rows])[:, 0]
+                errors = (targets[rows] - outputs.detach()).float()
+                pull = errors.exp().clamp(max=100) - 1 if in_log_space else errors.clamp(-5, 5)
+                # While nothing passes, every pull is downward, without end.
+                pull = torch.where(outputs < floor, pull.clamp(min=0.1), pull)
+                (-(pull * outputs).mean()).backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+        self.updates += 1

@@ -1,0 +1,63 @@
+"""The prompts of each step. Every process reads the same sequence, and its position follows from the step alone."""
+
+import math
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..lm.prompts import Prompt, PromptEncoder, as_rows
+
+
+class PromptStream:
+    """Epoch after epoch of a dataset, each shuffled if it can be indexed. A step may span two, so none is ragged."""
+
+    def __init__(self, dataset: Any, encode: PromptEncoder, seed: int) -> None:
+        self.dataset: Any = as_rows(dataset)
+        self.encode, self.seed = encode, seed
+        streams = isinstance(self.dataset, torch.utils.data.IterableDataset) or not hasattr(self.dataset, "__getitem__")
+        self.size = None if streams else len(self.dataset)
+        if isinstance(self.dataset, Iterator):
+            raise TypeError("Prompts are read more than once. Wrap the generator in IterableDataset.from_generator.")
+        self._rows: Iterator = iter(())
+        self._position = -1
+
+    def check(self) -> None:
+        """Encode every prompt now, so that a bad one cannot stop the run halfway."""
+        rows = iter(self.dataset) if self.size is not None else islice(self.dataset, 64)
+        if self.size is not None and not hasattr(self.dataset, "__iter__"):
+            rows = (self.dataset[index] for index in range(self.size))
+        seen = 0
+        while block := list(islice(rows, 1024)):
+            seen += len(self.encode(block))
+        if not seen:
+            raise ValueError("train_dataset is empty. For unconditional generation, pass none at all.")
+
+    def generations(self, batch: int) -> int:
+        """The default `num_generations`: the largest divisor of the batch up to 8, or up to a prompt's fair share."""
+        most = max(8, batch // (self.size or batch))
+        return max(n for n in range(1, min(most, batch) + 1) if batch % n == 0)
+
+    def steps_per_epoch(self, prompts: int) -> int | None:
+        return None if self.size is None else math.ceil(self.size / prompts)
+
+    def take(self, start: int, prompts: int) -> list[Prompt]:
+        if start != self._position:
+            self._rows = self._from(start)
+        self._position = start + prompts
+        return self.encode(islice(self._rows, prompts))
+
+    def _from(self, start: int) -> Iterator:
+        if self.size is None:
+            return islice(self._streamed(), start, None)
+        first, offset = divmod(start, self.size)
+        orders = (np.random.default_rng([self.seed, epoch]).permutation(self.size) for epoch in count(first))
+        return (self.dataset[int(i)] for i in islice((i for order in orders for i in order), offset, None))
+
+    def _streamed(self) -> Iterator:
+        for epoch in count():
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(epoch)
+            yield from self.dataset

@@ -1,0 +1,117 @@
+"""One training step, from prompts to advantages, and everything that carries over between steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..lm.model import LanguageModel
+from ..lm.prompts import Prompt
+from ..maths.importance import Weighted, normalised
+from ..target.evaluation import goals, sample_statistics
+from ..target.proposal import Sampler
+from ..target.rollout import Rollout, total
+from ..target.target import Target
+from .objective import Objective
+from .state import Stateful, blend
+
+
+class Engine(Stateful):
+    """Draws samples, scores them under the policy and the reference, and weighs them on all processes' batches.
+
+    Another proposal serves until the policy is nearer to p than it is. The policy then takes over or, if `lagged`,
+    a frozen copy of it does, as in GDC.
+    """
+
+    saved = ("objective", "lead", "handed_over", "lagged_weights")
+
+    def __init__(
+        self, policy: LanguageModel, target: Target, objective: Objective, proposal: Sampler | None, lagged: bool
+    ) -> None:
+        self.policy, self.target, self.objective, self.lagged = policy, target, objective, lagged
+        self.proposal = proposal or Sampler(target.reference if lagged else policy)
+        self.handed_over = False
+        self.lead: float | None = None
+        self._copy: LanguageModel | None = None
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self._copy or self.policy) if self.handed_over else self.proposal
+
+    def roll_out(self, prompts: list[Prompt], *seed: Any) -> Rollout:
+        """This process's share of one sample per entry of `prompts`, ready to weigh."""
+        sampler, rows = self.sampler, self.target.world.share(len(prompts))
+        on_policy = sampler.draws_from(self.policy)
+        uniforms = self.policy.uniforms(len(prompts), *seed)[rows]
+        batch = self.target.sample(prompts[rows], sampler, uniforms, slopes=on_policy and self.policy.exact)
+        return self.rescore(batch, on_policy)
+
+    def rescore(self, batch: Rollout, on_policy: bool) -> Rollout:
+        """Add log a and log π, from like passes, so that their difference is 0 before the first update."""
+        log_a, states = self.target.reference.score_with_states(*batch.sequences)
+        decoded = on_policy and self.policy.exact and batch.log_q is not None
+        log_pi = batch.log_q if decoded else self.policy.score(*batch.sequences)
+        return replace(batch, log_a=log_a, states=states, log_pi=log_pi)
+
+    def weigh(self, make: Callable[[], Rollout], step: int, steps: int) -> tuple[Rollout, Rollout, dict[str, float]]:
+        """All processes' samples, this process's with their advantages, and figures to log."""
+        world, made = self.target.world, []
+
+        def work() -> Rollout:
+            made.append(make())
+            return replace(made[0], slopes=None)  # type: ignore[arg-type]
+
+        parts = world.run_models(work)
+        batch, figures = Rollout.join(parts), {}
+        if self.sampler.draws_from(self.policy):
+            if batch.log_q is not None:
+                figures["sampling_gap"] = float((total(batch.log_q) - total(batch.log_pi)).abs().mean())
+            batch = replace(batch, log_q=batch.log_pi)
+        else:
+            self._compare_proposal(batch)
+        batch, logged = self.objective(batch, step, steps)
+        start = sum(map(len, parts[: world.rank]))
+        advantages = batch.advantages[start : start + len(made[0]), : made[0].ids.shape[1]]
+        return batch, replace(made[0], advantages=advantages), {**self._describe(batch), **figures, **logged}
+
+    def _compare_proposal(self, batch: Rollout) -> None:
+        """KL(p‖q) − KL(p‖π) = E_p[log π − log q], which needs no Z."""
+        weights = normalised(self.target.log_weights(batch), batch.group)
+        if weights.any():
+            lead = float(weights @ (total(batch.log_pi) - total(batch.log_q)) / weights.sum())
+            self.lead = blend(self.lead, lead, 0.5)
+            if self.lead > 1e-3:
+                self.handed_over, self.lead = True, None
+                if self.lagged:
+                    with self.target.world.whole():
+                        self._copy = self.policy.frozen()
+
+    @property
+    def lagged_weights(self) -> list[torch.Tensor] | None:
+        return self._copy.snapshot.tensors if self._copy and self._copy.snapshot else None
+
+    @lagged_weights.setter
+    def lagged_weights(self, tensors: list[torch.Tensor] | None) -> None:
+        self._copy = None if tensors is None else self.policy.frozen()
+        if self._copy and self._copy.snapshot and tensors:
+            self._copy.snapshot.load(tensors)
+
+    def _describe(self, batch: Rollout) -> dict[str, float]:
+        """Estimates for the policy. Under another proposal, its samples are first resampled by π/q."""
+        target, log_pi, log_q = self.target, total(batch.log_pi), total(batch.log_q)
+        own = batch
+        if not torch.equal(log_pi, log_q):
+            edges = (log_pi - log_q).softmax(0).cumsum(0)
+            own = batch[torch.searchsorted(edges, (torch.arange(len(batch)) + 0.5) / len(batch))]
+        few_groups = len(target.report.groups) <= 16
+        figures = {name: float(values.mean()) for name, values in sample_statistics(target, own, few_groups).items()}
+        figures["kl_pi_a"] = float((total(own.log_pi) - total(own.log_a)).mean())
+        log_weights = target.log_weights(batch)
+        under_p = Weighted(log_weights, batch.group)
+        figures["ess"] = float(under_p.ess.sum())
+        if under_p.ess.any() and len(batch) > len(under_p.ess):
+            figures["kl_p_pi"] = under_p.kl(log_weights + log_q - log_pi).value
+            figures["tvd"] = under_p.tvd((log_pi - log_q).exp()).value
+            figures["log_z"] = under_p.log_z().value
+        return {**figures, **goals(target), "trusted": float(under_p.trusted)}

@@ -1,0 +1,115 @@
+"""From a scored batch to its advantages. Every process does this on all the samples, and reaches the same state."""
+
+import math
+import warnings
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..maths.divergences import Divergence, PseudoReward, advantages, pseudo_reward
+from ..maths.groups import group_sum, index_of
+from ..target.rollout import Rollout, total
+from ..target.target import Target
+from .credit import Credit
+from .normaliser import Normaliser
+from .state import Stateful, blend
+from .steering import MomentCorrection, Sharpening
+
+REVERSE_KL_REFUSAL = (
+    "Reverse KL is infinite under a pointwise constraint ({names}): the policy always gives some probability to what "
+    "the target forbids. Use divergence='js', or a small α such as 0.15, which is nearly as mode-seeking."
+)
+
+
+class Objective(Stateful):
+    """An f-divergence to the target, with the feedback and the critic that help to minimise it."""
+
+    saved = ("normaliser", "credit", "correction", "sharpening", "baseline", "power", "token_credit")
+
+    def __init__(
+        self,
+        target: Target,
+        divergence: Divergence,
+        token_credit: bool = True,
+        match_moments: bool = True,
+        constraint_rate: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.target, self.h, self.reverse = target, pseudo_reward(divergence), divergence == "reverse_kl"
+        self.token_credit, self.match_moments = token_credit, match_moments
+        self.normaliser, self.credit = Normaliser(), Credit(target, seed)
+        self.correction, self.sharpening = MomentCorrection(target), Sharpening(constraint_rate or 0.0)
+        self.baseline: float | None = None
+        self.power: float | None = None
+        self.check()
+
+    def check(self) -> None:
+        if self.reverse and self.target.required:
+            raise ValueError(REVERSE_KL_REFUSAL.format(names=", ".join(map(repr, self.target.required))))
+
+    def __call__(self, batch: Rollout, step: int, steps: int) -> tuple[Rollout, dict[str, float]]:
+        """The batch with per-token advantages of about unit size, and figures to log."""
+        target, nu = self.target, self.correction.nu(batch)
+        score = target.score(batch) + self.correction.tilt(batch, nu)
+        ratio = (total(batch.log_pi) - total(batch.log_q)).exp()
+        inputs = self.credit.inputs(batch, target.coefficients(batch) + nu)
+        if not score.isfinite().any():
+            warnings.warn("No sample in a batch met the constraints, so that step learns nothing.", stacklevel=2)
+
+        if self.reverse:
+            tokens, figures = self._reverse_kl(batch, inputs, score, ratio), {}
+        else:
+            tokens, figures = self._divergence(batch, inputs, score, ratio)
+        tokens = torch.where(batch.mask, tokens, 0.0)
+        if not tokens.isfinite().all():
+            raise FloatingPointError("The divergence gave non-finite advantages. h must be finite at log w = -inf.")
+        # A slowly moving scale, since dividing each batch by its own would favour those with no heavy sample.
+        power = float(tokens[batch.mask].square().mean())
+        self.power = blend(self.power, power, 0.1) if power else self.power
+
+        if self.match_moments and target.steered:
+            self.correction.update(batch, ratio, step, steps)
+            figures.update({f"correction/{n}": v for n, v in zip(target.steered, nu.mean(0).tolist(), strict=True)})
+        if self.sharpening.goal:
+            self.sharpening.update(float((ratio * score.isfinite()).sum() / ratio.sum()), step, steps)
+            figures["sharpening"] = self.sharpening.share
+        return replace(batch, advantages=(tokens / math.sqrt(self.power or 1.0)).float()), figures
+
+    def _divergence(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> tuple[Tensor, dict]:
+        group, keys = index_of(prompt.key for prompt in batch.prompts)
+        log_target, values = total(batch.log_a) + score, self.credit.values(inputs)
+        first = torch.zeros(len(keys), dtype=torch.long).scatter_(0, group, torch.arange(len(batch)))
+        guess = values[first, 0] if self.credit.ready else torch.full((len(keys),), -math.inf)
+        log_z = self.normaliser(keys, log_target - total(batch.log_q), group, guess)
+        log_w = torch.where(score.isfinite(), log_target - total(batch.log_pi) - log_z[group], -math.inf)
+
+        def credited(h: PseudoReward, running: float) -> Tensor:
+            sequence = advantages(h(log_w), ratio, group, running)
+            return self.credit.advantages(batch, values, score, h, sequence) if self.token_credit else sequence[:, None]
+
+        tokens = credited(self.h, self.baseline or 0.0)
+        if self.sharpening.share:
+            sharp = credited(pseudo_reward(Sharpening.ALPHA), 1 / Sharpening.ALPHA)
+            tokens = tokens.lerp(sharp, self.sharpening.share)
+        self.baseline = blend(self.baseline, float((ratio * self.h(log_w)).mean()), 0.1)
+        # A window full of the prompt's own samples has no use for a guess.
+        if self.token_credit or group_sum(torch.ones(len(batch)), group).min() < 128:
+            self.credit.learn(batch, inputs, score)
+        return tokens, {}
+
+    def _reverse_kl(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> Tensor:
+        """Z only shifts h = log w, which the baseline absorbs."""
+        log_w = total(batch.log_a) + score - total(batch.log_pi)
+        running = float(log_w.mean()) if self.baseline is None else self.baseline
+        self.baseline = blend(self.baseline, float(log_w.mean()), 0.1)
+        sequence = advantages(log_w, ratio, batch.group, running)[:, None]
+        if not self.token_credit:
+            return sequence
+        ready = self.credit.ready
+        residuals = self.credit.reverse_kl_advantages(batch, inputs, score)
+        if not ready:
+            return sequence
+        # What the critic missed of a prompt shows in the prompt's other samples.
+        centred = advantages(residuals[:, 0], ratio, batch.group)
+        return centred[:, None] + ratio[:, None] * (residuals - residuals[:, :1])

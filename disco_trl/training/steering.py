@@ -1,0 +1,105 @@
+"""Feedback that closes the gap between a policy trained toward p and what was declared."""
+
+import torch
+from torch import Tensor
+
+from ..maths.groups import group_sum, index_of
+from ..target.rollout import Rollout
+from ..target.target import Target
+from .state import Stateful, blend
+
+# In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.
+_GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 32.0, 0.5, 4.0, 2.0
+
+
+class MomentCorrection(Stateful):
+    """ν, added to λ in the training weights alone, which integrates each group's error in the moments."""
+
+    saved = ("integrals", "errors", "units", "reward_spread", "pass_rate")
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.integrals: dict[str, Tensor] = {}
+        self.errors: dict[str, Tensor] = {}
+        # What counts as 1 for each feature: 1 if it is binary, else twice its deviation.
+        self.units: Tensor | None = None
+        self.reward_spread: float | None = None
+        self.pass_rate: float | None = None
+
+    def nu(self, batch: Rollout) -> Tensor:
+        """`(samples, steered)`."""
+        index, groups = index_of(map(self.target.group_of, batch.prompts))
+        zero = torch.zeros(len(self.target.steered), dtype=torch.float64)
+        integrals = torch.stack([self.integrals.get(group, zero) for group in groups])
+        errors = torch.stack([self.errors.get(group, zero) for group in groups])
+        nu = (integrals + _PROPORTIONAL * errors).clamp(-_BOUND, _BOUND)
+        return nu[index] * self._strength() / (1 if self.units is None else self.units)
+
+    def tilt(self, batch: Rollout, nu: Tensor) -> Tensor:
+        """ν·(φ − μ). Centring on μ keeps Z nearly still as ν moves, so earlier estimates of it stay valid."""
+        low, high = torch.from_numpy(self.target.bounds)
+        goal = torch.where(nu > 0, low, high).nan_to_num(posinf=0, neginf=0)
+        return (nu * (self.target.values(batch, self.target.steered) - goal)).sum(1)
+
+    def update(self, batch: Rollout, ratio: Tensor, step: int, steps: int) -> None:
+        """`ratio` is π/q, so that the moments measured are the policy's."""
+        target = self.target
+        values, passes = target.values(batch, target.steered), target.passes(batch)
+        self._measure(batch, values, passes)
+        if step < steps / 8 or self.units is None:
+            return
+        # Until most samples pass, the moment over all of them says little of the moment under p.
+        weights = ratio if (self.pass_rate or 0) > 0.5 else ratio * passes
+        index, groups = index_of(map(target.group_of, batch.prompts))
+        sums = group_sum(weights, index)
+        sizes = sums**2 / group_sum(weights**2, index)
+        means = group_sum(weights[:, None] * values, index) / sums[:, None]
+        low, high = torch.from_numpy(target.bounds)
+        fair_share = len(batch) / len(target.report.groups)
+        for group, size, moment in zip(groups, sizes.tolist(), means, strict=True):
+            if not size > 0:
+                continue
+            below, above = (((side - moment) / self.units).clamp(-1, 1) for side in (low, high))
+            gain = min(_GAIN / steps * size / fair_share, _STEP_GAIN * min(1.0, size / 16))
+            integral = self.integrals.get(group, torch.zeros_like(moment))
+            # Pushing up from the low side and down from the high one; in between, the correction only relaxes.
+            up = (integral + gain * below).clamp(min=0) * low.isfinite()
+            down = (integral + gain * above).clamp(max=0) * high.isfinite()
+            self.integrals[group] = (up + down).clamp(-_BOUND, _BOUND)
+            error = torch.where(up > 0, below.maximum(-up / _PROPORTIONAL), 0) + torch.where(
+                down < 0, above.minimum(-down / _PROPORTIONAL), 0
+            )
+            error = torch.where(low == high, below, error)
+            self.errors[group] = self.errors.get(group, torch.zeros_like(moment)).lerp(error, size / (size + 128))
+
+    def _measure(self, batch: Rollout, values: Tensor, passes: Tensor) -> None:
+        self.pass_rate = blend(self.pass_rate, float(passes.double().mean()), 0.2)
+        if len(batch) > 1:
+            spread = float((self.target.reward(batch) / self.target.beta).std())
+            self.reward_spread = max(self.reward_spread or 0.0, spread)
+        binary = ((values == 0) | (values == 1)).all(0)
+        low, high = torch.from_numpy(self.target.bounds)
+        # The distance from the goal keeps the unit from vanishing with the variance of a feature that is still rare.
+        deviation = (values - values.mean(0).clamp(low, high)).square().mean(0).sqrt()
+        units = torch.where(binary, 1.0, (2 * deviation).clamp(min=1e-9))
+        self.units = units if self.units is None else self.units.lerp(units, 0.1)
+
+    def _strength(self) -> float:
+        """A moment that opposes a reward needs a multiplier of the reward's size."""
+        return max(1.0, (self.reward_spread or 0.0) / 2)
+
+
+class Sharpening(Stateful):
+    """The share of a mode-seeking advantage, raised until enough samples meet the constraints."""
+
+    saved = ("share",)
+    ALPHA = 0.15
+
+    def __init__(self, goal: float) -> None:
+        self.goal, self.share = goal, 0.0
+
+    def update(self, rate: float, step: int, steps: int) -> None:
+        if step >= steps / 8:
+            # On the scale of failures, so that 90% is as far from 95% as 98% is from 99%.
+            error = min(((1 - rate) - 0.8 * (1 - self.goal)) / (1 - self.goal), 2.0)
+            self.share = min(max(self.share + min(4 / steps, 0.1) * error, 0.0), 1.0)

@@ -1,0 +1,77 @@
+"""Find the learning rate from how far an update moves the policy. A rate that suits one model wrecks another."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..lm.model import LanguageModel
+from ..target.rollout import Rollout
+from ..target.world import World
+from .state import Stateful
+
+_PROBE_TOKENS, _EVERY, _SEARCH_STEPS = 256, 8, 6
+_LOWEST, _HIGHEST = 1e-8, 3e-2
+
+
+def scale_rate(optimizer: Any, scheduler: Any, factor: float) -> None:
+    """Scale the whole schedule, from the next update on."""
+    for group in optimizer.param_groups:
+        group["lr"] *= factor
+    scheduler = getattr(scheduler, "scheduler", scheduler)
+    for name in ("base_lrs", "_last_lr"):
+        if hasattr(scheduler, name):
+            setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
+
+
+class StepSize(Stateful):
+    """Keeps KL(π_before‖π_after) per sequence near `goal` at the schedule's peak.
+
+    The distance grows with the square of the rate. It is measured on samples of an earlier step, because an update
+    moves its own samples far more than others. LoRA's steps lengthen as its factors grow, so the control never ends.
+    """
+
+    saved = ("rate", "goal", "probe", "measurements")
+
+    def __init__(self, policy: LanguageModel, world: World, goal: float, rate: float) -> None:
+        self.policy, self.world, self.goal, self.rate = policy, world, goal, rate
+        self.probe: tuple[list, Tensor, Tensor] | None = None
+        self.measurements = 0
+        self._before: Tensor | None = None
+
+    def before(self, batch: Rollout, step: int, rate: float) -> None:
+        """`batch` holds all processes' samples, and `rate` is the one that the coming update will use."""
+        self._before, self._share = None, rate / self.rate
+        searching = self.measurements < _SEARCH_STEPS
+        if self._share > (0 if searching else 0.25) and (searching or step % _EVERY == 0):
+            rows = torch.linspace(0, len(batch) - 1, min(len(batch), max(8, _PROBE_TOKENS // batch.ids.shape[1])))
+            self._next = batch[rows.long()].sequences
+            self.probe = self.probe or self._next
+            self._before = self._score(self.policy)
+            # In half precision, any change at all rounds differently. That noise is not distance.
+            self._noise = 0.0 if self.policy.exact else self._distance(self._score(self.policy.variant(chunk_tokens=1)))
+
+    def after(self) -> tuple[float, float] | None:
+        """The factor to scale the rate by, and the distance moved, if this step was measured."""
+        if self._before is None:
+            return None
+        moved, self.probe, self._before = self._distance(self._score(self.policy)), self._next, None
+        if moved < 1e-12:  # Nothing passed, so there was no gradient.
+            return None
+        exponent, limit = (0.5, 8.0) if self.measurements < _SEARCH_STEPS else (0.25, 1.5)
+        self.measurements += 1
+        goal = self.goal * self._share**2
+        factor = ((goal + self._noise) / moved) ** exponent if moved > 2 * self._noise else 2.0 if goal > moved else 1.0
+        rate = min(max(self.rate * min(max(factor, 1 / 8), limit), _LOWEST), _HIGHEST)
+        factor, self.rate = rate / self.rate, rate
+        return factor, moved
+
+    def _score(self, policy: LanguageModel) -> Tensor:
+        assert self.probe is not None
+        prompts, ids, lengths = self.probe
+        rows = self.world.share(len(prompts))
+        return torch.cat(self.world.run_models(lambda: policy.score(prompts[rows], ids[rows], lengths[rows])))
+
+    def _distance(self, scores: Tensor) -> float:
+        assert self._before is not None
+        return float((scores - self._before).square().sum(1).mean() / 2)

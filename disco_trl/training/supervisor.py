@@ -1,0 +1,62 @@
+"""The controls around each update: the learning rate, the watch for divergence, and the refit of a thin λ."""
+
+import math
+import warnings
+from typing import Any
+
+from ..target.rollout import Rollout
+from .config import GDCConfig
+from .engine import Engine
+from .refit import Refit
+from .state import Stateful
+from .step_size import StepSize, scale_rate
+from .warm_start import forget
+from .watch import Watch
+
+
+class Supervisor(Stateful):
+    saved = ("engine", "step_size", "watch", "refit")
+
+    def __init__(self, engine: Engine, args: GDCConfig, find_rate: bool, can_restore: bool) -> None:
+        self.engine, self.args, self.find_rate, self.can_restore = engine, args, find_rate, can_restore
+        self.step_size = StepSize(engine.policy, engine.target.world, args.step_kl, args.learning_rate or 0.0)
+        self.watch, self.refit = Watch(engine.target), Refit(engine.target)
+        self.should_stop = False
+
+    def admit(self, batch: Rollout, step: int, steps: int, optimizer: Any, scheduler: Any) -> bool:
+        """Whether to learn from this batch. If the policy that drew it has diverged, it is rolled back instead."""
+        args, engine = self.args, self.engine
+        if engine.sampler.draws_from(engine.policy) or engine.lagged:
+            parameters = [p for p in engine.policy.network.model.parameters() if p.requires_grad]
+            keep = args.max_recoveries is not None and self.can_restore
+            problem = self.watch.observe(batch, step, parameters if keep else [])
+            if problem and args.max_recoveries is not None:
+                self._recover(f"At step {step} the policy was diverging: {problem}.", parameters, optimizer, scheduler)
+                return False
+            self.should_stop = args.stop_tolerance is not None and self.watch.settled(args.stop_tolerance)
+        if self.refit.observe(batch, step, steps):
+            self.watch.best, self.watch.distance = math.inf, None
+        if self.find_rate:
+            self.step_size.before(batch, step, optimizer.param_groups[0]["lr"])
+        return True
+
+    def after_update(self, optimizer: Any, scheduler: Any) -> dict[str, float]:
+        if not self.find_rate or (measured := self.step_size.after()) is None:
+            return {}
+        scale_rate(optimizer, scheduler, measured[0])
+        return {"step_kl": measured[1]}
+
+    def _recover(self, problem: str, parameters: list, optimizer: Any, scheduler: Any) -> None:
+        if not self.can_restore:
+            raise RuntimeError(f"{problem} Resume from an earlier checkpoint with a lower learning_rate or step_kl.")
+        self.watch.restore(parameters)
+        self.should_stop = self.watch.recoveries > (self.args.max_recoveries or 0)
+        forget(optimizer)
+        scale_rate(optimizer, scheduler, 1 / 3)
+        self.step_size.rate /= 3
+        self.step_size.goal /= 9
+        objective = self.engine.objective
+        objective.token_credit, objective.power = False, None
+        objective.correction.integrals, objective.correction.errors, objective.normaliser.memory = {}, {}, {}
+        action = "Training stops there" if self.should_stop else "Training goes on at a third of the rate"
+        warnings.warn(f"{problem} It is back at its last good weights. {action}.", stacklevel=2)

@@ -1,0 +1,95 @@
+"""The one loss, and the gradient steps that every front takes with it."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..lm.model import LanguageModel
+from ..target.rollout import Rollout
+from ..target.world import World
+
+
+@dataclass(frozen=True)
+class Progress:
+    """This process's loss, and per token: how far the policy had moved since the samples were scored."""
+
+    loss: float
+    approx_kl: float = 0.0
+    clipped: float = 0.0
+    ratio: float = 1.0
+
+
+@dataclass
+class Updater:
+    """Accumulates gradients chunk by chunk, so the batch size is a statistical choice and not a memory one.
+
+    Attributes:
+        model: The policy inside its distributed wrapper.
+        chunk_samples: No chunk holds more tokens than this many samples would.
+        epsilon: Clips π/π_old on reused samples.
+    """
+
+    policy: LanguageModel
+    accelerator: Any
+    world: World
+    chunk_samples: int
+    epsilon: float
+    model: Any = None
+
+    def backward(self, batch: Rollout, fresh: bool, samples: float | None = None) -> Progress:
+        """Add the gradient of −Σ advantage·log π, summed over tokens and averaged over samples.
+
+        Args:
+            batch: This process's samples, with advantages.
+            fresh: The weights are those that gave `batch.log_pi`.
+            samples: The number to average over, if processes hold unequal shares.
+        """
+        policy, accelerator = self.policy, self.accelerator
+        chunks = policy.chunks(*batch.sequences, self.chunk_samples)
+        # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
+        passes = max(self.world.gather(lambda: len(chunks)))
+        known = (batch.log_pi, batch.slopes) if fresh and batch.slopes is not None else None
+        # Accelerate divides by its own accumulation count, which here is already in the batch.
+        scale = 1 / (samples or len(batch))
+        undo = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
+        keywords = {"scale_wrt_gas": False} if accelerator.distributed_type == "DEEPSPEED" else {}
+        sums = torch.zeros(4, device=policy.network.device)
+        with policy.differentiable():
+            for index in range(passes):
+                chunk, weight = chunks[min(index, len(chunks) - 1)], float(index < len(chunks))
+                accelerator.sync_gradients = index == passes - 1
+                with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(self.model):
+                    log_pi = policy.differentiate(chunk, batch.ids, self.model, known)
+                    at = chunk.sample, chunk.position
+                    advantage = batch.advantages[at].to(log_pi.device)
+                    change = log_pi - (log_pi.detach() if fresh else batch.log_pi[at].to(log_pi.device))
+                    ratio = change.clamp(max=20).exp()
+                    plain, clipped = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * advantage
+                    loss = -torch.where(clipped < plain, clipped, plain).sum() * scale * weight
+                    accelerator.backward(loss * undo, **keywords)
+                terms = loss, change.square().sum() / 2, (clipped < plain).sum(), ratio.sum()
+                sums += torch.stack([term.detach().to(sums) for term in terms]) * weight
+        loss_value, *per_token = sums.tolist()
+        return Progress(loss_value, *(value / int(batch.lengths.sum()) for value in per_token))
+
+    def step(self, optimizer: Any, max_grad_norm: float | None) -> None:
+        """An optimizer step outside `Trainer`'s own. DeepSpeed has already taken it in `backward`."""
+        if max_grad_norm:
+            self.accelerator.clip_grad_norm_(self.model.parameters(), max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def minibatches(batch: Rollout, passes: int, parts: int, *seed: int) -> Iterator[Rollout]:
+    """`parts` random shares of the batch, for each of `passes`."""
+    generator = np.random.default_rng(seed)
+    for _ in range(passes):
+        if parts == 1:
+            yield batch
+        else:
+            yield from (batch[rows] for rows in torch.from_numpy(generator.permutation(len(batch))).chunk(parts))
+        batch = replace(batch, slopes=None)  # type: ignore[arg-type]

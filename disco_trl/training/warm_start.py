@@ -1,0 +1,62 @@
+"""Weighted maximum likelihood on the pool that fitted λ, for targets too rare to meet on-policy at first."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..maths.importance import normalised
+from ..target.rollout import Rollout, total
+from ..target.target import Target
+from .step_size import StepSize
+from .update import Updater
+
+_SAMPLES, _STEPS, _STEP_KL, _RATE = 64, 24, 0.25, 1e-5
+
+
+def warm_start(target: Target, updater: Updater, optimizer: Any, pool: Rollout, max_grad_norm: float) -> None:
+    """Raise the likelihood of the pool's heavy samples for as long as that of a held-out quarter rises too."""
+    world, policy = updater.world, updater.policy
+    weights = normalised(target.log_weights(pool), pool.group)
+    drawn = torch.multinomial(weights, 4 * _SAMPLES, replacement=True, generator=torch.Generator().manual_seed(0))
+    rows, counts = drawn.unique(return_counts=True)
+    if len(rows) < 4:
+        return
+    held = torch.arange(len(rows)) % 4 == 0
+    check, check_counts = pool[rows[held]], counts[held]
+    rows, counts = rows[~held], counts[~held]
+    ordinary = pool[torch.linspace(0, len(pool) - 1, 32).long()]
+
+    def held_out() -> float:
+        mine = check[world.share(len(check))]
+        scores = torch.cat(world.run_models(lambda: policy.score(*mine.sequences)))
+        return float(total(scores) @ check_counts.double() / check_counts.sum())
+
+    size = StepSize(policy, world, _STEP_KL, _RATE)
+    rates, best = [group["lr"] for group in optimizer.param_groups], held_out()
+    generator = torch.Generator().manual_seed(0)
+    for step in range(_STEPS):
+        chosen = torch.randperm(len(rows), generator=generator)[:_SAMPLES]
+        chosen = chosen.repeat(-(-world.size // len(chosen)))
+        batch = pool[rows[chosen]]
+        batch = replace(batch, advantages=batch.mask * (counts[chosen] / counts[chosen].float().mean())[:, None])
+        for group in optimizer.param_groups:
+            group["lr"] = size.rate
+        size.before(ordinary, step, size.rate)
+        updater.backward(batch[world.share(len(batch))], fresh=True, samples=len(batch) / world.size)
+        updater.step(optimizer, max_grad_norm)
+        size.after()
+        score = held_out()
+        if step >= 3 and score < best + 0.02:
+            break
+        best = score
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    forget(optimizer)
+
+
+def forget(optimizer: Any) -> None:
+    """Drop the optimizer's momentum."""
+    for state in optimizer.state.values():
+        if "exp_avg" in state:
+            state["exp_avg"].zero_()
