@@ -6,20 +6,40 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import scorers
+    from .target.audit import audit
+    from .target.descriptive import descriptive_gap, measure_moments
+    from .target.fitting import UnreachableError
     from .target.proposal import Proposal
+    from .target.qrs import QRS
     from .target.target import Target
     from .training.config import GDCConfig
     from .training.trainer import DistributionalTrainer
 
 __version__ = version("disco-trl")
-__all__ = ["DistributionalTrainer", "GDCConfig", "Proposal", "Target", "scorers"]
+__all__ = [
+    "QRS",
+    "DistributionalTrainer",
+    "GDCConfig",
+    "Proposal",
+    "Target",
+    "UnreachableError",
+    "audit",
+    "descriptive_gap",
+    "measure_moments",
+    "scorers",
+]
 
 # torch and transformers take seconds to import, so each name loads on first use.
 _HOMES = {
     "DistributionalTrainer": "training.trainer",
     "GDCConfig": "training.config",
     "Proposal": "target.proposal",
+    "QRS": "target.qrs",
     "Target": "target.target",
+    "UnreachableError": "target.fitting",
+    "audit": "target.audit",
+    "descriptive_gap": "target.descriptive",
+    "measure_moments": "target.descriptive",
 }
 
 

@@ -1,9 +1,11 @@
 """Every name that we take from below TRL's top level."""
 
+from typing import Any
+
 from trl.models.utils import add_hooks, remove_hooks
 from trl.trainer.base_config import _BaseConfig as BaseConfig
 from trl.trainer.base_trainer import _BaseTrainer as BaseTrainer
-from trl.trainer.utils import create_model_from_path, get_callable_name, identity, print_prompt_completions_sample
+from trl.trainer.utils import create_model_from_path, get_callable_name, identity
 
 __all__ = [
     "BaseConfig",
@@ -12,6 +14,13 @@ __all__ = [
     "create_model_from_path",
     "get_callable_name",
     "identity",
-    "print_prompt_completions_sample",
     "remove_hooks",
+    "vllm_generation",
 ]
+
+
+def vllm_generation() -> Any:
+    """Imported late, since with vLLM installed it takes many seconds."""
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    return VLLMGeneration

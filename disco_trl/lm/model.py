@@ -20,7 +20,7 @@ from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder
 from .scoring import Chunk, plan_chunks, score_chunk
 from .steppers import CachedStepper, StaticStepper, Stepper
-from .weights import MergedAdapters, Snapshot
+from .weights import MergedAdapters, OtherAdapter, Snapshot
 
 SKETCH = 32
 
@@ -37,6 +37,7 @@ class LanguageModel:
         max_prompt_length: If set, longer prompts keep their last tokens.
         chat_template_kwargs: Passed to the chat template.
         chunk_tokens: The most tokens in one forward pass. None derives it from the model's size.
+        chunk_samples: The most samples decoded at once. None derives it likewise.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class LanguageModel:
         max_prompt_length: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chunk_tokens: int | None = None,
+        chunk_samples: int | None = None,
     ) -> None:
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature={temperature} must be positive: greedy decoding is not a distribution.")
@@ -58,12 +60,13 @@ class LanguageModel:
         make_exact(model)
         self.tokenizer, self.max_new_tokens, self.temperature = tokenizer, max_new_tokens, temperature
         self.max_prompt_length, self.chat_template_kwargs = max_prompt_length, dict(chat_template_kwargs or {})
-        self.chunk_tokens = chunk_tokens
+        self.chunk_tokens, self.chunk_samples = chunk_tokens, chunk_samples
         sources = (self.network.base.generation_config, self.network.config, tokenizer)
         ends = [getattr(source, "eos_token_id", None) for source in sources] if stop_ids is None else [stop_ids]
         listed = ([end] if isinstance(end, int) else end for end in ends if end is not None)
         self.stop_ids = tuple(sorted({token for tokens in listed for token in tokens}))
-        self.snapshot: Snapshot | None = None
+        # What to swap into the network while it runs, if this is not the network as it stands.
+        self.weights: Snapshot | OtherAdapter | None = None
         # Whether decoding gives the scoring pass's log-probabilities, to float32 rounding.
         self.exact = False
         self.identity: dict[str, Any] | None = None
@@ -77,17 +80,19 @@ class LanguageModel:
         self._static = StaticStepper(self.network, shortcuts.head)
 
     def variant(self, **changes: Any) -> "LanguageModel":
-        """The same network with another `snapshot`, `temperature`, `stop_ids` or `max_new_tokens`."""
+        """The same network with other `weights`, `temperature`, `stop_ids` or `max_new_tokens`."""
         other = copy.copy(self)
         vars(other).update(changes, identity=None)
         other.use(self.shortcuts)
         if other.temperature == self.temperature:
             other.head = self.head
+        if other.weights is self.weights:
+            other._static = self._static
         return other
 
     def frozen(self) -> "LanguageModel":
         """This distribution as it is now, whatever training does to the model later."""
-        return self.variant(snapshot=Snapshot(self.network.model))
+        return self.variant(weights=Snapshot(self.network.model))
 
     @property
     def merged_bytes(self) -> int:
@@ -98,13 +103,18 @@ class LanguageModel:
     def encode(self) -> PromptEncoder:
         network, tokenizer = self.network, self.tokenizer
         starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
-        room = network.context
-        if room is not None and (not network.is_encoder_decoder or self.max_new_tokens > room):
-            room -= self.max_new_tokens
+        room = self.room(self.max_new_tokens)
         start = next((token for token in starts if token is not None), None)
         return PromptEncoder(
             tokenizer, network.vocabulary, start, room, self.max_prompt_length, self.chat_template_kwargs
         )
+
+    def room(self, new_tokens: int) -> int | None:
+        """The longest prompt that the context holds beside this many new tokens."""
+        context = self.network.context
+        if context is None or (self.network.is_encoder_decoder and new_tokens <= context):
+            return context
+        return context - new_tokens
 
     def texts(self, completions: list[list[int]]) -> list[str]:
         """Ids beyond the tokenizer, from a padded vocabulary, count in probabilities but have no text."""
@@ -141,7 +151,7 @@ class LanguageModel:
         slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= network.memory_budget
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
         parts, start = [], 0
-        with self._running(), torch.no_grad(), ExitStack() as stack:
+        with self.running(), torch.no_grad(), ExitStack() as stack:
             if shortcuts.merge:
                 stack.enter_context(self._merged.applied(shortcuts.autocast, keep=shortcuts.static))
             while start < len(order):
@@ -169,7 +179,7 @@ class LanguageModel:
     ) -> tuple[Tensor, Tensor]:
         """As `score`, with a fixed random projection of the state before each token, `(samples, tokens, sketch)`."""
         log_probs, sketches = torch.zeros(ids.shape), torch.zeros(*ids.shape, sketch)
-        with self._running(), torch.no_grad():
+        with self.running(), torch.no_grad():
             for chunk in self.chunks(prompts, ids, lengths):
                 values, states, node = score_chunk(self.network, self.shortcuts, self.head, chunk, ids)
                 log_probs[chunk.sample, chunk.position] = values.cpu()
@@ -205,11 +215,12 @@ class LanguageModel:
             self.head.release()
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
+        """The network computes this distribution, in its precision."""
         self.network.model.eval()
         with ExitStack() as stack:
-            if self.snapshot is not None:
-                stack.enter_context(self.snapshot.applied())
+            if self.weights is not None:
+                stack.enter_context(self.weights.applied())
             stack.enter_context(self._autocast())
             stack.callback(self.head.release)
             yield
@@ -232,7 +243,7 @@ class LanguageModel:
         most = max(8, network.memory_budget // (network.bytes_per_token(2) * length + 8 * network.vocabulary))
         if not self.shortcuts.cache or self.chunk_tokens:
             most = max(1, self._max_tokens() // length)
-        most = min(most, 256 if network.device.type == "cpu" else 2048)
+        most = min(most, self.chunk_samples or most, 256 if network.device.type == "cpu" else 2048)
         return math.ceil(left / math.ceil(left / most))
 
 

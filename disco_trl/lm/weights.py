@@ -35,7 +35,8 @@ class Snapshot:
         self.tensors, self._idle = list(tensors), []
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, bypass: bool = True) -> Iterator[None]:
+        """With `bypass`, LoRA layers that added nothing at the time are skipped."""
         swapped = []
         try:
             for module, name, index in self.owners:
@@ -43,7 +44,7 @@ class Snapshot:
                 swapped.append((parameter, parameter.data))
                 self.tensors[index] = self.tensors[index].to(parameter.device)
                 parameter.data = self.tensors[index].to(parameter.dtype)
-            with _forwards({layer: layer.base_layer.forward for layer in self._idle}):
+            with _forwards({layer: layer.base_layer.forward for layer in self._idle if bypass}):
                 yield
         finally:
             for parameter, data in reversed(swapped):
@@ -111,3 +112,25 @@ def _forwards(replacements: Mapping[Any, Callable]) -> Iterator[None]:
             del vars(module)["forward"]
             if original is not None:
                 vars(module)["forward"] = original
+
+
+class OtherAdapter:
+    """Activates another of the model's adapters for a while, and leaves every `requires_grad` flag as it was."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        if name in model.active_adapters:
+            raise ValueError(f"Adapter {name!r} is being trained, so it cannot be the reference too.")
+        self.model, self.name, self.start = model, name, Snapshot(model)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        active, flags = self.model.active_adapters, [(p, p.requires_grad) for p in self.model.parameters()]
+        try:
+            self.model.base_model.set_adapter(self.name)
+            # Trained biases belong to no adapter.
+            with self.start.applied(bypass=False):
+                yield
+        finally:
+            self.model.base_model.set_adapter(active if len(active) > 1 else active[0])
+            for parameter, flag in flags:
+                parameter.requires_grad_(flag)

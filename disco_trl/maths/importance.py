@@ -1,7 +1,7 @@
 """Importance-sampling estimates, normalised per prompt and averaged over prompts.
 
 Arguments are `(samples,)`. `group` is each sample's prompt and `log_weights` is log P − log q for samples from q,
-`-inf` where a constraint fails. Standard errors come from the delta method, with the prompts held fixed.
+`-inf` where a constraint fails. Standard errors come from the delta method, or if the prompts are a sample, from their spread.
 """
 
 import math
@@ -14,6 +14,7 @@ from .groups import group_logsumexp, group_mean, group_sum
 
 # Below this many effective samples per prompt, self-normalised estimates are visibly biased.
 TRUSTED_ESS = 10.0
+_Z = 1.96
 
 
 class Estimate(NamedTuple):
@@ -21,11 +22,25 @@ class Estimate(NamedTuple):
     stderr: float
 
 
-def mean(values: Tensor) -> Estimate:
-    """The plain mean of independent values."""
+def mean(values: Tensor, cluster: Tensor | None = None) -> Estimate:
+    """The plain mean of values that are independent, or whose clusters are."""
     values = values.double()
-    stderr = float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-    return Estimate(float(values.mean()), stderr)
+    deviations = values - values.mean()
+    if cluster is not None and len(distinct := cluster.unique()) > 1:
+        deviations = group_sum(deviations, cluster)[distinct]
+    units = len(deviations)
+    variance = float(deviations.square().sum()) * units / (units - 1) if units > 1 else math.nan
+    return Estimate(float(values.mean()), math.sqrt(variance) / len(values))
+
+
+def interval(estimate: Estimate, values: Tensor | None = None) -> tuple[float, float]:
+    """A 95% interval. For the mean of binary `values` it is Wilson's, which is not empty at a rate of 0 or 1."""
+    value, stderr = estimate
+    if values is None or not ((values == 0) | (values == 1)).all():
+        return value - _Z * stderr, value + _Z * stderr
+    shrink = _Z**2 / (value * (1 - value) / stderr**2 if stderr > 0 else len(values))
+    centre, half = value + shrink / 2, math.sqrt(shrink * value * (1 - value) + shrink**2 / 4)
+    return round((centre - half) / (1 + shrink), 12), round((centre + half) / (1 + shrink), 12)
 
 
 def log_partition(log_weights: Tensor, group: Tensor) -> Tensor:
@@ -48,8 +63,8 @@ def effective_size(log_weights: Tensor, group: Tensor) -> Tensor:
 class Weighted:
     """Estimates under p from one pool. Prompts with no passing sample say nothing of p, and are left out."""
 
-    def __init__(self, log_weights: Tensor, group: Tensor) -> None:
-        self.group = group
+    def __init__(self, log_weights: Tensor, group: Tensor, sampled_prompts: bool = False) -> None:
+        self.group, self.sampled_prompts = group, sampled_prompts
         self.weights = normalised(log_weights, group)
         self.log_zs = log_partition(log_weights, group)
         self.ess = effective_size(log_weights, group)
@@ -84,5 +99,7 @@ class Weighted:
 
     def _average(self, per_prompt: Tensor, influence: Tensor) -> Estimate:
         seen = self.ess > 0
+        if self.sampled_prompts and seen.sum() > 1:
+            return mean(per_prompt[seen])
         variance = group_sum(influence**2, self.group) / self.group.bincount() ** 2
         return Estimate(float(per_prompt[seen].mean()), float(variance[seen].sum().sqrt() / seen.sum()))

@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import os
+import re
 import reprlib
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -30,6 +31,11 @@ def text_of(message: Any) -> str:
         return message
     contents = [turn.get("content") or "" for turn in message]
     return "\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that generated text cannot drive a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def call_scorers(

@@ -60,7 +60,7 @@ def declare(
     if moments_by is not None and not isinstance(moments_by, str):
         raise TypeError(f"moments_by is None, 'prompt' or a column name, not {moments_by!r}.")
 
-    rewards = _rewards(reward_funcs, reward_processing_classes)
+    rewards = named_rewards(reward_funcs, reward_processing_classes)
     weights = [1.0] * len(rewards) if reward_weights is None else [float(weight) for weight in reward_weights]
     if len(weights) != len(rewards) or not all(map(math.isfinite, weights)):
         raise ValueError(f"reward_weights={reward_weights} needs one finite number for each of {len(rewards)} rewards.")
@@ -100,7 +100,7 @@ def _add(scorers: dict[str, ScorerFunction], scorer: ScorerFunction, stem: str |
     return name
 
 
-def _rewards(reward_funcs: Any, processing_classes: Any) -> dict[str, ScorerFunction]:
+def named_rewards(reward_funcs: Any, processing_classes: Any) -> dict[str, ScorerFunction]:
     if isinstance(reward_funcs, Mapping) and not isinstance(reward_funcs.get("type"), str):
         return {name: _scorer(name, scorer) for name, scorer in reward_funcs.items()}
     functions = _listed(reward_funcs)

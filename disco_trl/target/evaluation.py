@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,50 +12,87 @@ from tqdm.auto import tqdm
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..maths.groups import index_of, members
-from ..maths.importance import Estimate, Weighted, mean
+from ..maths.importance import Estimate, Weighted, interval, mean
+from .declaration import describe
 from .proposal import Sampler
 from .rollout import Rollout, total
+from .selection import select_prompts
+from .tables import Table
 from .target import Target
 
 _BLOCK = 2048
+# Estimates under p are normalised per prompt, so they want this many samples of each.
+PER_PROMPT = 32
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """What is measured: `kind`, such as `moment` or `tvd`, and for a moment its feature and group."""
+
+    kind: str
+    feature: str = ""
+    group: str | None = None
+
+    def __str__(self) -> str:
+        return "/".join(
+            [self.kind, *[self.feature] * bool(self.feature), *[self.group or ""] * (self.group is not None)]
+        )
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """`estimates` have standard errors and `figures` do not. `samples` are the model's own."""
 
-    estimates: dict[str, Estimate]
-    figures: dict[str, float]
+    target: Target
+    estimates: dict[Quantity, Estimate]
     samples: Rollout
+    figures: dict[str, float] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
         """Flat, with each standard error under its estimate's name and `_se`."""
         flat = {}
-        for name, (value, stderr) in self.estimates.items():
-            flat[name], flat[f"{name}_se"] = value, stderr
-        return {**flat, **self.figures}
+        for quantity, (value, stderr) in self.estimates.items():
+            flat[str(quantity)], flat[f"{quantity}_se"] = value, stderr
+        return {**flat, **goals(self.target), **self.figures}
+
+    def table(self, tolerance: float = 0.0) -> Table:
+        """A row per estimate, with its 95% interval. A goal is `met` if the interval comes within `tolerance` of it."""
+        declared, rows = self.target.declaration, Table()
+        statistics = sample_statistics(self.target, self.samples)
+        for quantity, estimate in self.estimates.items():
+            low, high = interval(estimate, statistics[quantity][0] if quantity in statistics else None)
+            row: dict[str, Any] = {"quantity": quantity.kind, "feature": quantity.feature, "group": quantity.group}
+            row.update(value=estimate.value, low=low, high=high, stderr=estimate.stderr, goal=None, met=None)
+            goal = (1.0, 1.0) if quantity.feature in declared.constraints else declared.moments.get(quantity.feature)
+            if quantity.kind == "moment" and goal:
+                met = low - tolerance <= goal[1] and goal[0] <= high + tolerance
+                row.update(goal=describe(*goal), met=met)
+            rows.append(row)
+        return Table(rows + [{"quantity": name, "feature": "", "value": value} for name, value in self.figures.items()])
 
 
-def sample_statistics(target: Target, batch: Rollout, by_group: bool = True) -> dict[str, Tensor]:
-    """By logged name, the values whose mean describes the distribution that drew the batch."""
-    declared, passes = target.declaration, target.passes(batch)
-    values: dict[str, Tensor] = {}
-    for name, column in zip(declared.features, batch.features.T, strict=True):
-        values[f"moment/{name}"] = column
+def sample_statistics(target: Target, batch: Rollout, by_group: bool = True) -> dict[Quantity, tuple[Tensor, Any]]:
+    """The values whose mean describes the distribution that drew the batch, and the rows that they come from."""
+    declared, passes, everyone = target.declaration, target.passes(batch), slice(None)
+    found: dict[Quantity, tuple[Tensor, Any]] = {}
+    columns = dict(zip(declared.features, batch.features.T, strict=True))
+    for name, column in columns.items():
+        found[Quantity("moment", name)] = column, everyone
         if target.required and name not in target.required and passes.any():
-            values[f"moment_passing/{name}"] = column[passes]
+            found[Quantity("moment_passing", name)] = column[passes], passes
     if by_group and declared.moments_by is not None:
         index, groups = index_of(map(target.group_of, batch.prompts))
         for group, rows in zip(groups, members(index), strict=True):
-            for name, column in zip(declared.features, batch.features[rows].T, strict=True):
-                values[f"moment/{name}/{group}"] = column
+            found.update({Quantity("moment", name, group): (column[rows], rows) for name, column in columns.items()})
     if target.required:
-        values["constraint_rate"] = passes.double()
+        found[Quantity("constraint_rate")] = passes.double(), everyone
     if declared.rewards:
-        values["reward"] = target.reward(batch)
-        if len(declared.rewards) > 1:
-            values.update(zip((f"reward/{name}" for name in declared.rewards), batch.rewards.T, strict=True))
-    return {**values, "length": batch.lengths.double()}
+        found[Quantity("reward")] = target.reward(batch), everyone
+    if len(declared.rewards) > 1:
+        found.update(
+            {Quantity("reward", n): (v, everyone) for n, v in zip(declared.rewards, batch.rewards.T, strict=True)}
+        )
+    return {**found, Quantity("length"): (batch.lengths.double(), everyone)}
 
 
 def goals(target: Target) -> dict[str, float]:
@@ -79,19 +117,31 @@ def distinct(completions: list[list[int]], n: int) -> Estimate:
     return Estimate(float(len(holders) / sizes.sum()), mean(without).stderr * (len(sizes) - 1))
 
 
+def spread_over(target: Target, dataset: Any, samples: int, distinct: int, seed: int = 0) -> tuple[list[Prompt], bool]:
+    """`samples` prompts or just over: about `distinct` of the dataset's, equally often. Also whether any are left out."""
+    groups, sampled = select_prompts(target, dataset, max(1, distinct), seed)
+    prompts = [prompt for own in groups.values() for prompt in own]
+    return [prompt for prompt in prompts for _ in range(math.ceil(samples / len(prompts)))], sampled
+
+
 def draw_many(target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, weigh: bool = True) -> Rollout:
     """`Target.draw` in blocks, with progress."""
     starts = tqdm(range(0, len(prompts), _BLOCK), "Sampling", delay=5, leave=False, disable=target.world.rank > 0)
     return Rollout.join([target.draw(prompts[i : i + _BLOCK], sampler, *seed, i, weigh_failed=weigh) for i in starts])
 
 
-def describe_samples(target: Target, batch: Rollout) -> dict[str, Estimate]:
-    estimates = {name: mean(values) for name, values in sample_statistics(target, batch).items()}
+def describe_samples(target: Target, batch: Rollout, sampled_prompts: bool) -> Evaluation:
+    """If the prompts are a sample of more, their choice is part of the error."""
+    estimates = {
+        quantity: mean(values, batch.group[rows] if sampled_prompts else None)
+        for quantity, (values, rows) in sample_statistics(target, batch).items()
+    }
     ids = batch.completion_ids
-    return {**estimates, **{f"distinct_{n}": distinct(ids, n) for n in (1, 2, 3) if batch.lengths.max() >= n}}
+    estimates.update({Quantity(f"distinct_{n}"): distinct(ids, n) for n in (1, 2, 3) if batch.lengths.max() >= n})
+    return Evaluation(target, estimates, batch)
 
 
-def evaluate(target: Target, policy: LanguageModel, base: Rollout, seed: int) -> Evaluation:
+def evaluate(target: Target, policy: LanguageModel, base: Rollout, sampled_prompts: bool, seed: int) -> Evaluation:
     """Moments, divergences and ESS.
 
     The estimates under p use an equal mixture of π and a as proposal. Samples from π alone would miss the modes that
@@ -101,11 +151,11 @@ def evaluate(target: Target, policy: LanguageModel, base: Rollout, seed: int) ->
         target: A fitted target.
         policy: π.
         base: Samples from a. The policy completes the same prompts.
+        sampled_prompts: The prompts are a sample of more.
         seed: Fixes the policy's samples.
     """
     own = draw_many(target, base.prompts, Sampler(policy), seed, "policy")
-    estimates = describe_samples(target, own)
-    estimates["kl_pi_a"] = mean(total(own.log_q) - total(own.log_a))
+    divergences = {"kl_pi_a": mean(total(own.log_q) - total(own.log_a), own.group if sampled_prompts else None)}
 
     passing = target.passes(base).nonzero()[:, 0]
     mine = base[passing[target.world.share(len(passing))]]
@@ -114,16 +164,13 @@ def evaluate(target: Target, policy: LanguageModel, base: Rollout, seed: int) ->
     both = Rollout.join([replace(own, log_pi=own.log_q), replace(base, log_pi=log_pi)])
     log_pi, log_a, score = total(both.log_pi), total(both.log_a), target.score(both)
     log_mixture = torch.logaddexp(log_pi, log_a) - math.log(2)
-    under_p = Weighted(log_a + score - log_mixture, both.group)
+    under_p = Weighted(log_a + score - log_mixture, both.group, sampled_prompts)
     if under_p.ess.any():
-        estimates["kl_p_pi"] = under_p.kl(log_a + score - log_pi)
-        estimates["kl_p_a"] = under_p.kl(score)
-        estimates["tvd"] = under_p.tvd((log_pi - log_mixture).exp())
-        estimates["log_z"] = under_p.log_z()
-    figures = {
-        **goals(target),
-        "ess": float(under_p.ess.sum()),
-        "ess_per_prompt": float(under_p.ess.median()),
-        "trusted": float(under_p.trusted),
-    }
-    return Evaluation(estimates, figures, own)
+        divergences["kl_p_pi"] = under_p.kl(log_a + score - log_pi)
+        divergences["kl_p_a"] = under_p.kl(score)
+        divergences["tvd"] = under_p.tvd((log_pi - log_mixture).exp())
+        divergences["log_z"] = under_p.log_z()
+    figures = {"ess": under_p.ess.sum(), "ess_per_prompt": under_p.ess.median(), "trusted": under_p.trusted}
+    estimates = describe_samples(target, own, sampled_prompts).estimates
+    estimates.update({Quantity(name): estimate for name, estimate in divergences.items()})
+    return Evaluation(target, estimates, own, {name: float(value) for name, value in figures.items()})

@@ -44,6 +44,7 @@ class Verdict:
     hopeless: bool = False
     # The effective size before rewards weigh in: more samples from a cannot make up for a reward of many β.
     support: float = 0.0
+    barren: tuple[str, ...] = ()
 
 
 class Fitter:
@@ -141,15 +142,15 @@ class Fitter:
             ess=float(under_p.ess.sum()),
             log_z=under_p.log_z(),
             kl=under_p.kl(log_weights + total(pool.log_q) - total(pool.log_a)),
-            barren=sorted(barren),
+            barren=len(barren),
         )
-        return Verdict(fit, problem, hopeless, support)
+        return Verdict(fit, problem, hopeless, support, tuple(sorted(barren)))
 
     def _more(self, pool: Rollout, verdicts: dict[str, Verdict], lenient: bool) -> list[Prompt]:
         """As many samples again for thin groups, and for prompts where nothing passed. A trainer refits later."""
         needed = WORKABLE_ESS if lenient or not self.target.steered else GOOD_ESS
         thin = {group for group, verdict in verdicts.items() if verdict.problem or verdict.support < needed}
-        barren = {text for verdict in verdicts.values() if verdict.fit for text in verdict.fit.barren}
+        barren = {text for verdict in verdicts.values() for text in verdict.barren}
         counts = Counter(prompt.key for prompt in pool.prompts)
         return [
             prompt
@@ -178,7 +179,7 @@ class Fitter:
 
     def _warn(self, verdicts: dict[str, Verdict], refits: bool) -> None:
         fits = [verdict.fit for verdict in verdicts.values() if verdict.fit]
-        if barren := [text for fit in fits for text in fit.barren]:
+        if barren := [text for verdict in verdicts.values() for text in verdict.barren]:
             message = f"No sample met the constraints for {len(barren)} prompts, such as {barren[0][:60]!r}."
             warnings.warn(f"{message} The fit leaves them out.", stacklevel=4)
         least = min(fit.ess for fit in fits)

@@ -57,6 +57,9 @@ class Sampler:
             prompts = [by_key[prompt.key] for prompt in prompts]
         return self.lm.sample([prompt.ids for prompt in prompts], uniforms, slopes)
 
+    def refresh(self) -> None:
+        """Called before each training step, for a proposal that keeps its own copy of the policy."""
+
     def draws_from(self, lm: LanguageModel) -> bool:
         return self.lm is lm and self.rewrite is None
 
@@ -89,6 +92,7 @@ def sibling(model: Any, like: LanguageModel, **checks: Any) -> LanguageModel:
         like.max_prompt_length,
         like.chat_template_kwargs,
         like.chunk_tokens,
+        like.chunk_samples,
     )
     name, own = loaded.config._name_or_path, like.network.model.config._name_or_path
     same = lm.network.vocabulary == like.network.vocabulary

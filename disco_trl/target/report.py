@@ -15,7 +15,7 @@ class GroupFit:
         ess: The pool's effective sample size under p.
         log_z: log Z, averaged over the group's prompts.
         kl: KL(p‖a), averaged likewise.
-        barren: Prompts for which no sample met the constraints.
+        barren: The number of prompts for which no sample met the constraints.
     """
 
     lambdas: dict[str, float]
@@ -25,7 +25,7 @@ class GroupFit:
     ess: float
     log_z: tuple[float, float]
     kl: tuple[float, float]
-    barren: list[str]
+    barren: int
 
 
 @dataclass

@@ -18,6 +18,7 @@ from ..maths.groups import index_of
 from ..scorers.base import suggestion
 from ..scorers.calling import call_scorers, require_binary, text_of
 from . import saving
+from .corpus import corpus_features
 from .declaration import declare
 from .fitting import FIT_SAMPLES, MAX_FIT_SAMPLES, Fitter
 from .proposal import Sampler, as_sampler
@@ -33,7 +34,7 @@ class Target:
         model: The base model a: a name, folder or model. It must not be trained afterwards.
         processing_class: Its tokenizer, if that is not stored with it.
         features: Scorers by name.
-        moments: Per feature, a mean or `(low, high)` with None for an open side.
+        moments: Per feature, a mean or `(low, high)` with None for an open side. Or a corpus, whose means to match.
         constraints: Binary features, by name or as scorers, that must always be 1.
         moments_by: None for moments on average over prompts; `"prompt"` or a column for moments in each group.
         reward_funcs: Scorers, reward models or their names, as in TRL.
@@ -53,7 +54,7 @@ class Target:
         processing_class: Any = None,
         *,
         features: Mapping[str, Any] | None = None,
-        moments: Mapping[str, Any] | None = None,
+        moments: Any = None,
         constraints: Any = None,
         moments_by: str | None = None,
         reward_funcs: Any = None,
@@ -68,8 +69,15 @@ class Target:
     ) -> None:
         if not 0 < beta < math.inf:
             raise ValueError(f"beta={beta} must be positive: otherwise a·exp(r/β) is not a distribution.")
+        corpus = None if isinstance(moments, Mapping | str | None) else moments
         self.declaration = declare(
-            features, moments, constraints, moments_by, reward_funcs, reward_weights, reward_processing_classes
+            features,
+            moments if corpus is None else None,
+            constraints,
+            moments_by,
+            reward_funcs,
+            reward_weights,
+            reward_processing_classes,
         )
         self.beta = beta
         if not isinstance(model, LanguageModel):
@@ -91,6 +99,17 @@ class Target:
         self.report = FitReport()
         # Keywords for scorers that are not per sample, such as `trainer_state`.
         self.scorer_extras: dict[str, Any] = {}
+        if corpus is not None:
+            self._match(corpus)
+
+    def _match(self, corpus: Any) -> None:
+        """Give every feature that is not a constraint its mean over the corpus."""
+        declared = self.declaration
+        if declared.moments_by is not None:
+            raise ValueError("A corpus gives one mean per feature, so it cannot be combined with moments_by.")
+        means = dict(zip(declared.features, corpus_features(self, corpus).mean(0).tolist(), strict=True))
+        moments = {name: (mean, mean) for name, mean in means.items() if name not in declared.constraints}
+        self.declaration = replace(declared, moments=moments)
 
     def fit(
         self,

@@ -34,7 +34,7 @@ class GDCConfig(BaseConfig):
 
     features: dict | str | None = option(None, "Scorers by name. A feature without a moment is only logged.")
     moments: dict | str | None = option(
-        None, "Per feature: a mean, (low, high) with None for an open side, or a corpus to measure the mean on."
+        None, "Per feature, a mean or (low, high) with None for an open side. Or a corpus, whose means to match."
     )
     constraints: list[str] | None = option(None, "Binary features, by name or as scorers, that must always be 1.")
     moments_by: str | None = option(None, "'prompt' or a column: moments hold in each group, not just on average.")
@@ -78,6 +78,19 @@ class GDCConfig(BaseConfig):
         None, "The most tokens in one forward pass. Unset: derived from the model's size."
     )
 
+    chunk_samples: int | None = option(None, "The most samples decoded at once. Unset: derived likewise.")
+    sample_steps: int | None = option(None, "Print completions of a few evaluation prompts every so many steps.")
+    model_adapter_name: str | None = option(None, "Which of the model's adapters to train. Unset: the active ones.")
+    ref_adapter_name: str | None = option(None, "Which adapter is the base model. Unset: the policy as it starts.")
+
+    use_vllm: bool = option(False, "Draw training samples with vLLM, whose log-probabilities are then q.")
+    vllm_mode: str = option("colocate", "'colocate' or 'server', as in TRL.")
+    vllm_server_base_url: str = option("http://localhost:8000", "Where the vLLM server listens.")
+    vllm_server_timeout: float = option(240.0, "Seconds to wait for that server.")
+    vllm_gpu_memory_utilization: float = option(0.3, "The share of GPU memory for a colocated engine.")
+    vllm_tensor_parallel_size: int = option(1, "GPUs per colocated engine.")
+    vllm_max_model_length: int | None = option(None, "A colocated engine's context length.")
+
     learning_rate: float | None = option(None, "The peak learning rate. Unset: found from step_kl during the run.")
     per_device_train_batch_size: int = option(64, "Completions per process and accumulation step.")
     num_train_epochs: float | None = option(None, "Passes over the prompts. Unset: one, but at least 256 steps.")
@@ -99,6 +112,14 @@ class GDCConfig(BaseConfig):
         if self.gradient_checkpointing is None and not getattr(self, "activation_checkpointing", None):
             setattr(self, "activation_checkpointing" if hasattr(self, "activation_checkpointing") else _OLD_NAME, False)
         super().__post_init__()
+
+    def resolve(self, tokenizer: Any, rows: int | None) -> dict[str, Any]:
+        """For subclasses: settle fields that depend on the tokenizer or the dataset, and return any rewards to add."""
+        return {}
+
+    def more_logs(self, logs: dict[str, float], step: int, seconds: float) -> dict[str, float]:
+        """For subclasses: figures to add to a training log."""
+        return {}
 
     def _check(self) -> None:
         for name in _POSITIVE + _COUNTS:
@@ -144,7 +165,7 @@ _DECLARED = ("features", "moments", "constraints", "divergence", "model_init_kwa
 _POSITIVE = ("beta", "temperature", "constraint_rate", "epsilon", "step_kl", "stop_tolerance")
 _COUNTS = (
     *("max_completion_length", "max_prompt_length", "num_generations", "num_iterations", "num_mini_batches"),
-    *("fit_samples", "max_fit_samples", "eval_samples", "chunk_tokens", "per_device_train_batch_size"),
+    *("fit_samples", "max_fit_samples", "eval_samples", "chunk_tokens", "chunk_samples", "per_device_train_batch_size"),
 )
 
 

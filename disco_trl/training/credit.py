@@ -15,7 +15,8 @@ from .state import Stateful, blend
 
 _GAMMA, _CRITIC_GAMMA, _SHARE, _RANGE = 0.8, 0.95, 0.7, 8.0
 # The critic is used once it has had this many updates, and this many samples that met the constraints.
-_READY_UPDATES, _READY_SAMPLES = 8, 64
+_READY_UPDATES, _READY_SAMPLES = 8, 4
+_STUDIED, _STUDY_STEPS, _WARM_SHARE = 1024, 150, 0.7
 
 
 class Credit(Stateful):
@@ -42,6 +43,38 @@ class Credit(Stateful):
         if self.target.declaration.rewards:
             values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
         self.critic.evidence.learn(batch, values.float())
+
+    def study(self, pool: Rollout) -> None:
+        """Learn from the pool that fitted λ, so that token credit can serve from the first step."""
+        target = self.target
+        score, log_weights = target.score(pool), target.log_weights(pool)
+        level = float(log_weights.logsumexp(0)) - math.log(len(pool))
+        # Every heavy sample is kept, and enough of the others to stand for the rest.
+        chance = ((log_weights - level).exp() + 1).mul(_STUDIED / 2 / len(pool)).clamp(max=1)
+        generator = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(pool), generator=generator)
+        kept = order[(torch.rand(len(pool), generator=generator) < chance)[order]]
+        # Read twice over, the evidence sharpens. Each part's inputs come before its first reading, as in training.
+        parts = []
+        for rows in kept.split(32):
+            parts.append(self.inputs(pool[rows], target.coefficients(pool[rows])))
+            self.read(pool[rows])
+        batch = pool[kept]
+        to_go = score[kept, None] + (batch.log_a - batch.log_q).double().flip(1).cumsum(1).flip(1)
+        weights = (1 / chance[kept]).float()[:, None].expand_as(to_go)
+        inputs, mask = torch.cat(parts), batch.mask
+        self.critic.learn(inputs[mask], to_go[mask] - level, -_RANGE, weights[mask], _STUDY_STEPS)
+        self.level, self.passed = level, self.passed + int(score.isfinite().sum())
+        self.critic.updates += _READY_UPDATES
+
+    def decisive(self, batch: Rollout) -> Tensor:
+        """For samples of p: the share of each token's probability that p has and a lacks, 1 − exp(v_t − v_{t+1})."""
+        if not self.ready:
+            return torch.ones(batch.ids.shape)
+        values = self.values(self.inputs(batch, self.target.coefficients(batch)))
+        last = torch.arange(values.shape[1]) >= batch.lengths[:, None] - 1
+        following = torch.where(last, self.target.score(batch)[:, None], values.roll(-1, 1))
+        return (_WARM_SHARE * (1 - (values - following).exp()).clamp(min=0) + 1 - _WARM_SHARE).float()
 
     def inputs(self, batch: Rollout, tilts: Tensor) -> Tensor:
         tilts = torch.nn.functional.pad(tilts, (0, len(self.target.declaration.moments) - tilts.shape[1]))
@@ -73,7 +106,7 @@ class Credit(Stateful):
             self.level = earlier + math.log(1 - weight + weight * math.exp(min(log_mean - earlier, 4)))
             values = self.values(inputs)
             returns = log_returns(batch.log_a - batch.log_q, values, score, batch.lengths, _CRITIC_GAMMA)
-            self.critic.learn(inputs[batch.mask], returns[batch.mask] - self.level, True, -_RANGE)
+            self.critic.learn(inputs[batch.mask], returns[batch.mask] - self.level, -_RANGE)
         self.read(batch)
 
     def reverse_kl_advantages(self, batch: Rollout, inputs: Tensor, score: Tensor) -> Tensor:
@@ -86,7 +119,7 @@ class Credit(Stateful):
         weight = max(min(0.25, len(batch) / 128), len(batch) / self.passed)
         self.level = blend(self.level, float(to_go[mask].mean()), weight)
         self.spread = max(blend(self.spread, float((to_go[mask] - self.level).square().mean().sqrt()), weight), 1e-3)
-        self.critic.learn(inputs[mask], (to_go[mask] - self.level) / self.spread, False)
+        self.critic.learn(inputs[mask], (to_go[mask] - self.level) / self.spread, None)
         self.read(batch)
         return residuals
 

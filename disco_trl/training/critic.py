@@ -9,7 +9,7 @@ from ..lm.model import SKETCH
 from ..target.rollout import Rollout
 from .state import Stateful
 
-_WIDTH, _STEPS = 128, 6
+_WIDTH, _STEPS, _STATES = 128, 6, 0.5
 
 
 class TokenEvidence(Stateful):
@@ -58,10 +58,11 @@ class Critic(Stateful):
         self.evidence = TokenEvidence(vocabulary, scorers)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            last = nn.Linear(_WIDTH, 1)
-            self.net = nn.Sequential(nn.Linear(2 * SKETCH + 3 * scorers + moments + 3, _WIDTH), nn.SiLU(), last)
-        nn.init.zeros_(last.weight)
-        nn.init.zeros_(last.bias)
+            first, last = nn.Linear(2 * SKETCH + 3 * scorers + moments + 3, _WIDTH), nn.Linear(_WIDTH, 1)
+            self.net = nn.Sequential(first, nn.SiLU(), last)
+        # It starts at the running level, and the pool that it first studies has no states.
+        for unused in (last.weight, last.bias, first.weight[:, : 2 * SKETCH]):
+            nn.init.zeros_(unused)
         self.optimizer = torch.optim.AdamW(self.net.parameters(), 3e-3, weight_decay=0.1, fused=True)
         self.updates = 0
 
@@ -70,25 +71,32 @@ class Critic(Stateful):
         samples, tokens = batch.ids.shape
         position = torch.arange(tokens)
         clock = torch.stack([2 * position / cap - 1, 2 / (cap - position).clamp(min=1), position == 0], 1)
-        fixed = torch.cat([batch.states[:, 0], (tilts / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
+        states = torch.zeros(samples, tokens, SKETCH) if batch.states is None else batch.states * _STATES
+        fixed = torch.cat([states[:, 0], (tilts / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
         evidence = self.evidence.before_each_token(batch.ids)
-        return torch.cat([batch.states / 2, fixed, evidence, clock.expand(samples, -1, -1)], 2)
+        return torch.cat([states, fixed, evidence, clock.expand(samples, -1, -1)], 2)
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.net(inputs)[..., 0].double()
 
-    def learn(self, inputs: Tensor, targets: Tensor, in_log_space: bool, floor: float = -math.inf) -> None:
-        """Move the outputs toward the mean of `targets` or, `in_log_space`, toward the log of their mean exponential."""
+    def learn(
+        self, inputs: Tensor, targets: Tensor, floor: float | None, weights: Tensor | None = None, steps: int = 0
+    ) -> None:
+        """Move the outputs toward the mean of `targets` or, given a `floor`, toward the log of their mean exponential."""
         stride = math.ceil(len(inputs) / 2048)
+        weights = torch.ones(len(inputs)) if weights is None else weights / weights.mean()
         with torch.enable_grad():
-            for step in range(_STEPS):
+            for step in range(steps or _STEPS):
                 rows = slice(step % stride, None, stride)
                 outputs = self.net(inputs[rows])[:, 0]
                 errors = (targets[rows] - outputs.detach()).float()
-                pull = errors.exp().clamp(max=100) - 1 if in_log_space else errors.clamp(-5, 5)
-                # While nothing passes, every pull is downward, without end.
-                pull = torch.where(outputs < floor, pull.clamp(min=0.1), pull)
+                if floor is None:
+                    pull = errors.clamp(-5, 5)
+                else:
+                    pull = ((errors.exp() - 1) * weights[rows]).clamp(max=100)
+                    # While nothing passes, every pull is downward, without end.
+                    pull = torch.where(outputs < floor, pull.clamp(min=0.1), pull)
                 (-(pull * outputs).mean()).backward()
                 self.optimizer.step()
                 self.optimizer.zero_grad()

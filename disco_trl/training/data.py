@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..lm.prompts import Prompt, PromptEncoder, as_rows
+from .config import DEFAULT_STEPS, GDCConfig
 
 
 class PromptStream:
@@ -40,9 +41,6 @@ class PromptStream:
         most = max(8, batch // (self.size or batch))
         return max(n for n in range(1, min(most, batch) + 1) if batch % n == 0)
 
-    def steps_per_epoch(self, prompts: int) -> int | None:
-        return None if self.size is None else math.ceil(self.size / prompts)
-
     def take(self, start: int, prompts: int) -> list[Prompt]:
         if start != self._position:
             self._rows = self._from(start)
@@ -61,3 +59,34 @@ class PromptStream:
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
             yield from self.dataset
+
+
+class Schedule:
+    """How a config's batch sizes and run length apply to a dataset. It settles `max_steps` if nothing else did."""
+
+    def __init__(self, args: GDCConfig, dataset: Any, encode: PromptEncoder) -> None:
+        self.prompts = PromptStream(dataset, encode, args.seed if args.data_seed is None else args.data_seed)
+        self.prompts.check()
+        local = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        self.samples = local * args.world_size
+        self.generations = args.num_generations or self.prompts.generations(self.samples)
+        if self.samples % self.generations:
+            raise ValueError(
+                f"num_generations={self.generations} must divide the {self.samples} completions of a step "
+                "(per_device_train_batch_size × gradient_accumulation_steps × processes)."
+            )
+        if args.num_mini_batches > local:
+            raise ValueError(f"num_mini_batches={args.num_mini_batches} exceeds a process's {local} completions.")
+        self.distinct = self.samples // self.generations
+        size = None if dataset is None else self.prompts.size
+        epoch = None if size is None else math.ceil(size / self.distinct)
+        if args.auto_length:
+            args.max_steps = max(DEFAULT_STEPS, epoch or 0)
+        if args.max_steps < 0 and epoch is None:
+            raise ValueError("Epochs need a dataset with a length. Set max_steps instead of num_train_epochs.")
+        self.steps_per_epoch: int = epoch or args.max_steps
+
+    def at(self, step: int) -> list[Prompt]:
+        """The prompt of each completion in this step, over all processes."""
+        distinct = self.prompts.take(step * self.distinct, self.distinct)
+        return [prompt for prompt in distinct for _ in range(self.generations)]

@@ -8,6 +8,7 @@ import torch
 
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
+from ..lm.weights import Snapshot
 from ..maths.importance import Weighted, normalised
 from ..target.evaluation import goals, sample_statistics
 from ..target.proposal import Sampler
@@ -27,7 +28,12 @@ class Engine(Stateful):
     saved = ("objective", "lead", "handed_over", "lagged_weights")
 
     def __init__(
-        self, policy: LanguageModel, target: Target, objective: Objective, proposal: Sampler | None, lagged: bool
+        self,
+        policy: LanguageModel,
+        target: Target,
+        objective: Objective,
+        proposal: Sampler | None = None,
+        lagged: bool = False,
     ) -> None:
         self.policy, self.target, self.objective, self.lagged = policy, target, objective, lagged
         self.proposal = proposal or Sampler(target.reference if lagged else policy)
@@ -68,6 +74,8 @@ class Engine(Stateful):
             if batch.log_q is not None:
                 figures["sampling_gap"] = float((total(batch.log_q) - total(batch.log_pi)).abs().mean())
             batch = replace(batch, log_q=batch.log_pi)
+        elif self.sampler.lm is self.policy and self.sampler.rewrite is None:
+            figures["sampling_gap"] = float((total(batch.log_q) - total(batch.log_pi)).abs().mean())
         else:
             self._compare_proposal(batch)
         batch, logged = self.objective(batch, step, steps)
@@ -89,13 +97,16 @@ class Engine(Stateful):
 
     @property
     def lagged_weights(self) -> list[torch.Tensor] | None:
-        return self._copy.snapshot.tensors if self._copy and self._copy.snapshot else None
+        return self._copy and self._copy.weights.tensors  # type: ignore[return-value,union-attr]
 
     @lagged_weights.setter
     def lagged_weights(self, tensors: list[torch.Tensor] | None) -> None:
-        self._copy = None if tensors is None else self.policy.frozen()
-        if self._copy and self._copy.snapshot and tensors:
-            self._copy.snapshot.load(tensors)
+        self._copy = None
+        if tensors is not None:
+            with self.target.world.whole():
+                snapshot = Snapshot(self.policy.network.model)
+            snapshot.load(tensors)
+            self._copy = self.policy.variant(weights=snapshot)
 
     def _describe(self, batch: Rollout) -> dict[str, float]:
         """Estimates for the policy. Under another proposal, its samples are first resampled by π/q."""
@@ -105,7 +116,14 @@ class Engine(Stateful):
             edges = (log_pi - log_q).softmax(0).cumsum(0)
             own = batch[torch.searchsorted(edges, (torch.arange(len(batch)) + 0.5) / len(batch))]
         few_groups = len(target.report.groups) <= 16
-        figures = {name: float(values.mean()) for name, values in sample_statistics(target, own, few_groups).items()}
+        statistics = sample_statistics(target, own, few_groups)
+        figures = {str(quantity): float(values.mean()) for quantity, (values, _) in statistics.items()}
+        figures["entropy"] = -float(total(own.log_pi).mean())
+        figures["eos_tokens"] = (
+            float((own.ids == self.policy.tokenizer.eos_token_id)[own.mask].sum())
+            if self.policy.tokenizer.eos_token_id is not None
+            else 0.0
+        )
         figures["kl_pi_a"] = float((total(own.log_pi) - total(own.log_a)).mean())
         log_weights = target.log_weights(batch)
         under_p = Weighted(log_weights, batch.group)

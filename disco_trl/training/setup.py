@@ -1,5 +1,8 @@
 """Build the policy and its target from the trainer's arguments."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,19 +12,55 @@ from ..lm.checks import Precision, choose_shortcuts
 from ..lm.identity import identify
 from ..lm.loading import add_adapter, load_model, load_tokenizer
 from ..lm.model import LanguageModel
+from ..lm.weights import OtherAdapter
+from ..maths.divergences import Divergence
+from ..scorers.token_reward import TokenReward
+from ..target.declaration import named_rewards
 from ..target.proposal import sibling
+from ..target.target import Target
+from ..target.world import World
 from .config import GDCConfig
-from .sharding import whole
+from .sharding import is_sharded, whole
+
+
+def with_aliases(**aliases: str) -> Callable[[Callable], Any]:
+    """Accept other names for a constructor's arguments."""
+
+    def decorate(constructor: Callable) -> Callable:
+        @functools.wraps(constructor)
+        def renamed(*args: Any, **kwargs: Any) -> None:
+            if "dataset" in kwargs:
+                raise TypeError("Pass prompts as train_dataset. Loop-style scripts import from disco_trl.ppo_loop.")
+            for alias in aliases.keys() & kwargs.keys():
+                if aliases[alias] in kwargs:
+                    raise TypeError(f"{alias} and {aliases[alias]} are one argument. Give only one.")
+            constructor(*args, **{aliases.get(name, name): value for name, value in kwargs.items()})
+
+        return renamed
+
+    return decorate
 
 
 def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, quantization: Any) -> tuple[Any, Any]:
     if model is None:
         raise ValueError("Pass a model: a name, a folder or a loaded model.")
+    if hasattr(model, "v_head"):
+        raise TypeError("Value-head models belong to loop-style scripts, which import from disco_trl.ppo_loop.")
     set_seed(args.seed)  # Adapters start at random, and a resumed run must rebuild the same reference.
     model = load_model(model, args.model_init_kwargs, quantization)  # type: ignore[arg-type]
     tokenizer = load_tokenizer(tokenizer, model)
     if peft_config is not None:
         model = add_adapter(model, peft_config)
+    for name in filter(None, (args.model_adapter_name, args.ref_adapter_name)):
+        if name not in getattr(model, "peft_config", {}):
+            raise ValueError(f"The model has no adapter {name!r}. It has {list(getattr(model, 'peft_config', {}))}.")
+    if args.model_adapter_name:
+        model.set_adapter(args.model_adapter_name)
+    make_trainable(model)
+    return model, tokenizer
+
+
+def make_trainable(model: Any) -> None:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True, or add one.")
@@ -32,16 +71,26 @@ def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, q
                 parameter.data = parameter.data.float()
         else:
             model.float()
-    return model, tokenizer
 
 
-def precision_of(args: GDCConfig) -> Precision:
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
-    return half or ("auto" if args.auto_precision else None)
+def precision_of(mixed_precision: str, automatic: bool = True) -> Precision:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision) or ("auto" if automatic else None)
+
+
+def world_of(accelerator: Any, models: Callable[[], list]) -> World:
+    """`models` gives the models to gather, as they are wrapped at the time."""
+    world = World(accelerator.process_index, accelerator.num_processes)
+    return replace(world, whole=lambda: whole(*models())) if is_sharded(accelerator) else world
 
 
 def policy_and_reference(
-    model: Any, ref_model: Any, tokenizer: Any, precision: Precision, sharded: bool, **settings: Any
+    model: Any,
+    ref_model: Any,
+    tokenizer: Any,
+    precision: Precision,
+    sharded: bool,
+    ref_adapter: str | None = None,
+    **settings: Any,
 ) -> tuple[LanguageModel, LanguageModel]:
     """Without `ref_model`, the reference is the policy as it is now, at the cost of a copy of its trainable weights."""
     if ref_model is model:
@@ -50,16 +99,67 @@ def policy_and_reference(
     with whole(model):
         choose_shortcuts(policy, precision, sharded)
         if ref_model is None:
-            reference = policy.frozen()
+            reference = policy.variant(weights=OtherAdapter(model, ref_adapter)) if ref_adapter else policy.frozen()
             identify(reference)
             return policy, reference
     ref_model = load_model(ref_model)
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     if any(id(parameter) in trained for parameter in ref_model.parameters()):
         raise ValueError("ref_model shares trainable weights with the model, so it would move with it. Pass None.")
-    if not getattr(ref_model, "is_quantized", False):
-        ref_model.to(policy.network.device)
+    if not (getattr(ref_model, "is_quantized", False) or getattr(ref_model, "hf_device_map", None)):
+        # Unequal precisions would make the log-ratio noisy from the start.
+        ref_model.to(policy.network.device, policy.network.base.dtype if ref_model.dtype != model.dtype else None)
     with whole(ref_model):
         reference = sibling(ref_model, policy, precision=policy.shortcuts.autocast, sharded=sharded)
         identify(reference)
     return policy, reference
+
+
+def build_target(
+    trainer: Any, ref_model: Any, reward_funcs: Any, reward_tokenizers: Any, reward_model: Any
+) -> tuple[LanguageModel, Target]:
+    args, tokenizer, dataset = trainer.args, trainer.processing_class, trainer.train_dataset
+    rewards = named_rewards(reward_funcs, reward_tokenizers)
+    weights = list(args.reward_weights or [1.0] * len(rewards))
+    added = args.resolve(tokenizer, len(dataset) if hasattr(dataset, "__len__") else None)
+    if reward_model is not None:
+        if not (getattr(reward_model, "is_quantized", False) or getattr(reward_model, "hf_device_map", None)):
+            getattr(reward_model, "to", str)(args.device)
+        added = {"reward_model": TokenReward(reward_model, tokenizer), **added}
+    policy, reference = policy_and_reference(
+        trainer.model,
+        ref_model,
+        tokenizer,
+        precision_of(args.mixed_precision, args.auto_precision),
+        is_sharded(trainer.accelerator),
+        args.ref_adapter_name,
+        max_new_tokens=args.max_completion_length,
+        temperature=args.temperature,
+        stop_ids=args.eos_token_id,
+        max_prompt_length=args.max_prompt_length,
+        chat_template_kwargs=args.chat_template_kwargs,
+        chunk_tokens=args.chunk_tokens,
+        chunk_samples=args.chunk_samples,
+    )
+    target = Target(
+        reference,
+        features=args.features,
+        moments=args.moments,
+        constraints=args.constraints,
+        moments_by=args.moments_by,
+        reward_funcs={**rewards, **added},
+        reward_weights=weights + [1.0] * len(added),
+        beta=args.beta,
+    )
+    separate = [] if ref_model is None else [reference.network.model]
+    target.world = world_of(trainer.accelerator, lambda: [trainer.model_wrapped, *separate])
+    return policy, target
+
+
+def choose_divergence(args: GDCConfig, target: Target) -> Divergence:
+    pointwise = args.constraints or any(low == 1 or high == 0 for low, high in target.bounds.T)
+    if args.constraint_rate and not pointwise:
+        raise ValueError("constraint_rate is set, but there are no constraints.")
+    if args.divergence is not None:
+        return args.divergence
+    return "reverse_kl" if target.declaration.rewards and not pointwise else "js"

@@ -26,7 +26,7 @@ class Supervisor(Stateful):
     def admit(self, batch: Rollout, step: int, steps: int, optimizer: Any, scheduler: Any) -> bool:
         """Whether to learn from this batch. If the policy that drew it has diverged, it is rolled back instead."""
         args, engine = self.args, self.engine
-        if engine.sampler.draws_from(engine.policy) or engine.lagged:
+        if engine.sampler.lm is engine.policy or engine.lagged:
             parameters = [p for p in engine.policy.network.model.parameters() if p.requires_grad]
             keep = args.max_recoveries is not None and self.can_restore
             problem = self.watch.observe(batch, step, parameters if keep else [])

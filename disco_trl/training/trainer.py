@@ -1,12 +1,11 @@
 """`DistributionalTrainer`: the engine inside `transformers.Trainer`'s loop."""
 
-import copy
 import math
 import statistics
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +13,28 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from .._trl import BaseTrainer, identity, print_prompt_completions_sample
-from ..lm.prompts import Prompt
-from ..target.evaluation import Evaluation, draw_many, evaluate
+from .._trl import identity
+from ..target.evaluation import PER_PROMPT, draw_many, evaluate, spread_over
 from ..target.fitting import Fitter
 from ..target.proposal import Sampler, as_sampler
+from ..target.qrs import QRS, Samples
 from ..target.report import FitReport
 from ..target.rollout import Rollout
-from ..target.selection import select_prompts
-from ..target.target import Target
-from ..target.world import World
 from . import checkpoints
-from .config import DEFAULT_STEPS, GDCConfig
-from .data import PromptStream
+from .config import GDCConfig
+from .data import Schedule
+from .display import show_samples
 from .engine import Engine
 from .objective import Objective
-from .setup import load_policy, policy_and_reference, precision_of
-from .sharding import is_sharded, whole
+from .persistence import PersistentTrainer
+from .setup import build_target, choose_divergence, load_policy, with_aliases
 from .supervisor import Supervisor
-from .update import Progress, Updater, minibatches
+from .update import Updater, minibatches
+from .vllm import EngineSampler
 from .warm_start import warm_start
 
 
-class DistributionalTrainer(BaseTrainer):
+class DistributionalTrainer(PersistentTrainer):
     """Tunes a model toward the target that its `GDCConfig` and rewards declare.
 
     Args:
@@ -44,10 +42,10 @@ class DistributionalTrainer(BaseTrainer):
         processing_class: The tokenizer, if it is not stored with the model.
         model: A name, a folder or a model.
         ref_model: The base model a. None means `model` as it is now.
-        reward_model: PPO's reward model, which reads the policy's token ids.
+        reward_model: A reward model that reads the policy's own token ids.
         train_dataset: Rows with `prompt` (text or chat) or `input_ids`. Scorers receive the other columns. None means
             unconditional generation.
-        value_model: Unused; accepted for PPO's scripts.
+        value_model: Unused.
         data_collator: Unused: prompts are padded here.
         eval_dataset: Prompts for `evaluate`. None means a sample of the training prompts.
         optimizers: An optimizer and a scheduler, as in `Trainer`.
@@ -63,6 +61,7 @@ class DistributionalTrainer(BaseTrainer):
     _tag_names = ["disco_trl", "trl"]
     loss_is_scaled_for_ga = True
 
+    @with_aliases(config="args", tokenizer="processing_class", policy="model", ref_policy="ref_model")
     def __init__(
         self,
         args: GDCConfig | None = None,
@@ -85,11 +84,14 @@ class DistributionalTrainer(BaseTrainer):
     ) -> None:
         args = GDCConfig() if args is None else args
         if not isinstance(args, GDCConfig):
-            raise TypeError(f"The first argument is a GDCConfig, not {type(args).__name__}. Pass the model as model=.")
+            loop = " Loop-style scripts import from disco_trl.ppo_loop." if hasattr(args, "ppo_epochs") else ""
+            raise TypeError(f"The first argument is a GDCConfig, not {type(args).__name__}.{loop}")
         if not (args.moments or args.constraints or reward_funcs is not None or reward_model is not None):
             raise ValueError("Nothing is declared, so the target is the model. Give moments, constraints or a reward.")
+        if args.use_vllm and (proposal is not None or args.proposal != "policy"):
+            raise ValueError("use_vllm makes vLLM the proposal, so it cannot be combined with another.")
         model, tokenizer = load_policy(args, model, processing_class, peft_config, quantization_config)
-        self._settings = copy.deepcopy((model.config.to_dict(), model.generation_config))
+        self.remember_settings(model)
         super().__init__(
             model=model,
             args=args,
@@ -100,151 +102,63 @@ class DistributionalTrainer(BaseTrainer):
             optimizers=optimizers,
         )
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        sharded = is_sharded(self.accelerator)
-        self.policy, reference = policy_and_reference(
-            model,
-            ref_model,
-            tokenizer,
-            precision_of(args),
-            sharded,
-            max_new_tokens=args.max_completion_length,
-            temperature=args.temperature,
-            stop_ids=args.eos_token_id,
-            max_prompt_length=args.max_prompt_length,
-            chat_template_kwargs=args.chat_template_kwargs,
-            chunk_tokens=args.chunk_tokens,
-        )
-        self.target = Target(
-            reference,
-            features=args.features,
-            moments=args.moments,
-            constraints=args.constraints,
-            moments_by=args.moments_by,
-            reward_funcs=reward_funcs,
-            reward_weights=args.reward_weights,
-            reward_processing_classes=reward_processing_classes,
-            beta=args.beta,
-        )
-        separate = [] if ref_model is None else [reference.network.model]
-        world = World(args.process_index, args.world_size)
-        self.target.world = replace(world, whole=lambda: whole(self.model_wrapped, *separate)) if sharded else world
-        self._prepare_prompts()
+        rewards = reward_funcs, reward_processing_classes, reward_model
+        self.policy, self.target = build_target(self, ref_model, *rewards)
+        self.schedule = Schedule(args, train_dataset, self.policy.encode)
+        self.prompts, self.divergence = self.schedule.prompts, choose_divergence(args, self.target)
 
+        given = None if proposal is None else as_sampler(proposal, self.target.reference)
+        self._fit_sampler = given or Sampler(self.target.reference)
+        if args.use_vllm:
+            given = EngineSampler.start(self.policy, args, self.accelerator)
         objective = Objective(
-            self.target, self._divergence(), args.token_credit, args.match_moments, args.constraint_rate, args.seed
+            self.target, self.divergence, args.token_credit, args.match_moments, args.constraint_rate, args.seed
         )
-        sampler = None if proposal is None else as_sampler(proposal, reference)
-        self.engine = Engine(self.policy, self.target, objective, sampler, lagged=args.proposal == "lagged")
-        self._fit_sampler = sampler or Sampler(reference)
+        self.engine = Engine(self.policy, self.target, objective, given, lagged=args.proposal == "lagged")
         find_rate = args.auto_learning_rate and optimizers[0] is None
         self.supervisor = Supervisor(self.engine, args, find_rate, can_restore=not self.is_deepspeed_enabled)
         self.updater = Updater(
             self.policy, self.accelerator, self.target.world, args.per_device_train_batch_size, args.epsilon
         )
+
+        self.fit_samples_drawn = 0
         self._figures: dict[str, list[float]] = defaultdict(list)
         self._pool: Rollout | None = None
         self._last_batch: Rollout | None = None
-        self._base_samples: tuple[Any, Rollout] | None = None
-        self.evaluation: Evaluation | None = None
+        self._base_samples: tuple[list[str], Rollout] | None = None
         self.target.scorer_extras = {
             "trainer_state": self.state,
-            "log_metric": lambda name, value: self._figures[name].append(float(value)),
+            "log_metric": lambda name, value: self._record({name: float(value)}),
             "log_extra": lambda column, values: None,
         }
 
-    def _divergence(self) -> Any:
-        args = self.args
-        pointwise = args.constraints or any(low == 1 or high == 0 for low, high in self.target.bounds.T)
-        if args.constraint_rate and not pointwise:
-            raise ValueError("constraint_rate is set, but there are no constraints.")
-        if args.divergence is not None:
-            return args.divergence
-        return "reverse_kl" if self.target.declaration.rewards and not pointwise else "js"
-
-    def _prepare_prompts(self) -> None:
-        args = self.args
-        seed = args.seed if args.data_seed is None else args.data_seed
-        self.prompts = PromptStream(self.train_dataset, self.policy.encode, seed)
-        self.prompts.check()
-        samples = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.num_generations = args.num_generations or self.prompts.generations(samples)
-        if samples % self.num_generations:
-            raise ValueError(
-                f"num_generations={self.num_generations} must divide the {samples} completions of a step "
-                "(per_device_train_batch_size × gradient_accumulation_steps × processes)."
-            )
-        self._prompts_per_step = samples // self.num_generations
-        epoch = self.prompts.steps_per_epoch(self._prompts_per_step)
-        if args.auto_length:
-            args.max_steps = max(DEFAULT_STEPS, epoch or 0)
-        if args.max_steps < 0 and (epoch is None or self.train_dataset is None):
-            raise ValueError("Epochs need a dataset with a length. Set max_steps instead of num_train_epochs.")
-        self._steps_per_epoch = args.max_steps if epoch is None or self.train_dataset is None else epoch
-
     def fit(self) -> FitReport:
-        """Fit λ now, which `train` and `evaluate` otherwise do when they first need it."""
+        """Fit λ now, which `train`, `evaluate` and `sample` otherwise do when they first need it."""
         self._fit(self.train_dataset)
         return self.target.report
 
-    def _fit(self, prompts: Any, adapt: Any = None) -> None:
-        """Fit the groups that have no λ yet."""
-        args, target = self.args, self.target
-        if target.report.groups and args.moments_by is None:
-            return
-        fitter = Fitter(target, args.fit_samples, args.max_fit_samples, args.seed)
-        pool = fitter.fit(prompts, self._fit_sampler, adapt)
-        self._pool = self._pool or pool
-        self.engine.objective.check()
-
-    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> Any:
         """Train, or resume from a checkpoint: a folder, or True for the last complete one in `output_dir`."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.latest(self.args.output_dir)
         self._resumed = bool(resume_from_checkpoint)
         if resume_from_checkpoint:
             checkpoints.load(Path(resume_from_checkpoint), self.supervisor, self.target, self.args.process_index)
-        return super().train(resume_from_checkpoint and str(resume_from_checkpoint), **kwargs)
-
-    def _begin(self) -> None:
-        """Fit and warm-start. This runs once Accelerate has prepared the model and the optimizer."""
-        self._restore_settings()
-        self.updater.model = self.model_wrapped
-        self.target.scorer_extras["trainer_state"] = self.state
-        self.supervisor.should_stop = False
-        if self._resumed or (self.engine.objective.reverse and not self.args.moments):
-            return
-
-        def adapt(pool: Rollout) -> Sampler:
-            warm_start(self.target, self.updater, self.optimizer, pool, self.args.max_grad_norm)
-            return Sampler(self.policy)
-
-        self._fit(self.train_dataset, adapt if self.args.warm_start else None)
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            for start in range(0, len(pool), 256):
-                self.engine.objective.credit.read(pool[start : start + 256])
-            # A batch from a should hold a few samples that matter to p. If not, learning on-policy starts slowly.
-            if (
-                self.args.warm_start
-                and math.exp(-self.target.report.kl) * self._prompts_per_step * self.num_generations < WARM
-            ):
-                adapt(pool)
+        return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
-        """Only a clock for `Trainer`'s loop. `get_batch_samples` takes the prompts by step, which makes resuming exact."""
-        ticks: Any = range(self._steps_per_epoch * self.args.gradient_accumulation_steps)
+        """Only a clock for `Trainer`'s loop. `get_batch_samples` takes prompts by step, which makes resuming exact."""
+        ticks: Any = range(self.schedule.steps_per_epoch * self.args.gradient_accumulation_steps)
         return DataLoader(ticks, collate_fn=identity)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list[dict], None]:
         """Sample, score and weigh one optimizer step's completions."""
-        step, steps = self.state.global_step, self.state.max_steps
-        distinct = self.prompts.take(step * self._prompts_per_step, self._prompts_per_step)
-        if self.target.steered and any(self.target.group_of(p) not in self.target.report.groups for p in distinct):
-            self._fit(distinct)  # A stream has reached a new group.
-        prompts = [prompt for prompt in distinct for _ in range(self.num_generations)]
-        batch, mine, figures = self.engine.weigh(
-            lambda: self.engine.roll_out(prompts, self.args.seed, step), step, steps
-        )
+        step, steps, engine = self.state.global_step, self.state.max_steps, self.engine
+        prompts = self.schedule.at(step)
+        if self.target.steered and {*map(self.target.group_of, prompts)} - self.target.report.groups.keys():
+            self._fit(list(dict.fromkeys(prompts)))  # A stream has reached a new group.
+        engine.sampler.refresh()
+        batch, mine, figures = engine.weigh(lambda: engine.roll_out(prompts, self.args.seed, step), step, steps)
         self._record(figures)
         self._last_batch = batch
         admitted = self.supervisor.admit(batch, step, steps, self.optimizer, self.lr_scheduler)
@@ -253,50 +167,43 @@ class DistributionalTrainer(BaseTrainer):
 
     def training_step(self, model: Any, inputs: dict, num_items_in_batch: Any = None) -> torch.Tensor:
         """Take all but the last of this batch's optimizer steps, and leave that one's gradient for `Trainer`."""
-        args, progress = self.args, []
+        args, progress = self.args, []  # type: ignore[var-annotated]
         if inputs:
             seed = args.seed, self.state.global_step
             for part in minibatches(inputs["rollout"], args.num_iterations, args.num_mini_batches, *seed):
                 if progress:
                     self.updater.step(self.optimizer, args.max_grad_norm)
                 progress.append(self.updater.backward(part, fresh=not progress))
-            self._record_update(progress)
-        return torch.tensor(statistics.fmean([p.loss for p in progress] or [0.0]), device=args.device)
-
-    def _record_update(self, progress: list[Progress]) -> None:
-        if len(progress) > 1:
-            self._record({"clip_ratio": statistics.fmean(p.clipped for p in progress)})
-
-    def _end_step(self) -> None:
-        self._record(self.supervisor.after_update(self.optimizer, self.lr_scheduler))
-        self.control.should_training_stop |= self.supervisor.should_stop
-
-    def _record(self, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
-            self._figures[name].append(value)
+        for entry in progress if len(progress) > 1 else []:
+            self._record({"clip_ratio": entry.clipped, "approx_kl": entry.approx_kl, "ratio": entry.ratio})
+        return torch.tensor(statistics.fmean([entry.loss for entry in progress] or [0.0]), device=args.device)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
+        if "loss" in logs and self._last_batch is not None:
             logs.update({name: statistics.fmean(values) for name, values in sorted(self._figures.items())})
+            logs.update(self.args.more_logs(logs, self.state.global_step, time.time() - (start_time or 0)))
             self._figures.clear()
-            if self.args.log_completions and self._last_batch is not None:
-                self._print(self._last_batch)
+            if self.args.log_completions:
+                show_samples(self.args, self.target, self._last_batch, self.state.global_step)
         super().log(logs, start_time)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict:
         """Moments, divergences and ESS on fresh samples. Each estimate has its standard error under `<name>_se`."""
+        args, target, step = self.args, self.target, self.state.global_step
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, Mapping):
             parts = [self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in dataset.items()]
             return {name: value for part in parts for name, value in part.items()}
-        prompts, seed = self._evaluation_prompts(dataset), self.args.seed
-        if self.args.moments:
-            self._fit(self.train_dataset if not self.target.report.groups else prompts)
-            self._fit(prompts)
+        distinct = args.eval_samples // PER_PROMPT if dataset is None else 10**9
+        prompts, sampled = spread_over(
+            target, self.train_dataset if dataset is None else dataset, args.eval_samples, distinct
+        )
+        self._fit_for(prompts)
         keys = [prompt.key for prompt in prompts]
         if self._base_samples is None or self._base_samples[0] != keys:
-            self._base_samples = keys, draw_many(self.target, prompts, Sampler(self.target.reference), seed, "base")
-        self.evaluation = evaluate(self.target, self.policy, self._base_samples[1], seed + self.state.global_step)
+            self._base_samples = keys, draw_many(target, prompts, Sampler(target.reference), args.seed, "base")
+        self.evaluation = evaluate(target, self.policy, self._base_samples[1], sampled, args.seed + step)
+        self.evaluated_at = step
         if not self.evaluation.figures["trusted"]:
             warnings.warn(
                 f"With {self.evaluation.figures['ess_per_prompt']:.1f} effective samples per prompt, KL(p‖π), TVD and "
@@ -304,55 +211,84 @@ class DistributionalTrainer(BaseTrainer):
                 stacklevel=2,
             )
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.evaluation.metrics().items()}
-        self._print(self.evaluation.samples)
+        show_samples(args, target, self.evaluation.samples, step)
         self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control: Any = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
         return metrics
 
-    def _evaluation_prompts(self, dataset: Any) -> list[Prompt]:
-        """Every prompt of an evaluation set, or a sample of the training set, each equally often."""
-        wanted = 10**9 if dataset is not None else max(1, self.args.eval_samples // 64)
-        groups, _ = select_prompts(self.target, self.train_dataset if dataset is None else dataset, wanted, 0)
-        prompts = [prompt for own in groups.values() for prompt in own]
-        return [prompt for prompt in prompts for _ in range(math.ceil(self.args.eval_samples / len(prompts)))]
+    def sample(
+        self,
+        n: int,
+        prompts: Any = None,
+        acceptance_rate: float | None = None,
+        max_tvd: float | None = None,
+        **options: Any,
+    ) -> Samples:
+        """`n` completions per prompt from the target, by `QRS` with the policy as proposal.
 
-    def _print(self, batch: Rollout) -> None:
-        if self.is_world_process_zero() and self.args.num_completions_to_print and not self.args.disable_tqdm:
-            shown = batch[torch.linspace(0, len(batch) - 1, min(len(batch), self.args.num_completions_to_print)).long()]
-            declared = self.target.declaration
-            values = torch.cat([shown.features, shown.rewards], 1).T.tolist()
-            columns = dict(zip([*declared.features, *declared.rewards], values, strict=True))
-            contents = [prompt.content for prompt in shown.prompts]
-            print_prompt_completions_sample(contents, shown.completions, columns, None, self.state.global_step)
+        Without `prompts`, the evaluation prompts are used, or else the training prompts.
+        """
+        if prompts is None:
+            prompts = self.train_dataset if self.eval_dataset is None else self.eval_dataset
+            if prompts is self.train_dataset and self.prompts.size is None:
+                raise ValueError(
+                    "The training prompts are a stream, which may never end. Pass the prompts to complete."
+                )
+        self._fit_for(prompts)
+        return QRS(self.target, Sampler(self.policy)).sample(n, prompts, acceptance_rate, max_tvd, **options)
 
-    def _restore_settings(self) -> None:
-        """`Trainer` rewrites the model's special tokens and turns its cache off. Only the temperature is ours to save."""
-        config, generation = self._settings
-        base = self.policy.network.base
-        for name in ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache"):
-            if name in config:
-                setattr(base.config, name, config[name])
-        base.generation_config = copy.deepcopy(generation)
-        if self.args.temperature != 1:
-            base.generation_config.update(do_sample=True, temperature=self.args.temperature)
+    def generate_completions(self, sampling: bool = False) -> None:
+        """Print the policy's completions of a few evaluation prompts, with their scores."""
+        dataset = self.train_dataset if self.eval_dataset is None else self.eval_dataset
+        count, step = max(1, self.args.num_completions_to_print), self.state.global_step
+        prompts, _ = spread_over(self.target, dataset, count, count)
+        batch = self.target.draw(prompts[:count], Sampler(self.policy), self.args.seed, "shown", step)
+        show_samples(self.args, self.target, batch, step)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self._restore_settings()
-        super()._save(output_dir, state_dict)
-        if self.args.should_save:
-            folder = output_dir or self.args.output_dir
-            self.target.save_pretrained(folder)
-            if self.args.temperature != 1:
-                self.policy.network.base.generation_config.save_pretrained(folder)
+    def _fit(self, prompts: Any, adapt: Any = None) -> None:
+        """Fit the groups that have no λ yet."""
+        args, target = self.args, self.target
+        if not target.report.groups or args.moments_by is not None:
+            fitter = Fitter(target, args.fit_samples, args.max_fit_samples, args.seed)
+            pool = fitter.fit(prompts, self._fit_sampler, adapt)
+            self._pool, self.fit_samples_drawn = self._pool or pool, self.fit_samples_drawn + fitter.drawn
+            self.engine.objective.check()
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        if self.args.should_save or self.is_fsdp_enabled:
-            checkpoints.save(folder, self.supervisor, self.args.process_index)
-        super()._save_checkpoint(model, trial)
+    def _fit_for(self, prompts: Any) -> None:
+        if self.target.declaration.moments:
+            self._fit(prompts if self.target.report.groups else self.train_dataset)
+            self._fit(prompts)
 
-    def _send_telemetry(self) -> None:
-        """Nothing about a run is reported to anyone."""
+    def _begin(self) -> None:
+        """Fit and warm-start. This runs once Accelerate has prepared the model and the optimizer."""
+        args, target, objective = self.args, self.target, self.engine.objective
+        self.restore_settings()
+        self.updater.model, self.supervisor.should_stop = self.model_wrapped, False
+        target.scorer_extras["trainer_state"] = self.state
+        if self._resumed or (objective.reverse and not target.declaration.moments):
+            return
+
+        def adapt(pool: Rollout) -> Sampler:
+            warm_start(target, self.updater, self.optimizer, pool, objective.credit, args.max_grad_norm)
+            return Sampler(self.policy)
+
+        self._fit(self.train_dataset, adapt if args.warm_start else None)
+        pool, self._pool = self._pool, None
+        if pool is not None and not objective.reverse:
+            objective.credit.study(pool)
+            # A batch from a should hold a few samples that matter to p. If not, learning on-policy starts slowly.
+            if args.warm_start and math.exp(-target.report.kl) * self.schedule.samples < WARM:
+                adapt(pool)
+
+    def _end_step(self) -> None:
+        self._record(self.supervisor.after_update(self.optimizer, self.lr_scheduler))
+        self.control.should_training_stop |= self.supervisor.should_stop
+        if self.args.sample_steps and self.state.global_step % self.args.sample_steps == 0:
+            self.generate_completions()
+
+    def _record(self, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            self._figures[name].append(value)
 
 
 WARM = 2

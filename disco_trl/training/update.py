@@ -18,6 +18,7 @@ class Progress:
     """This process's loss, and per token: how far the policy had moved since the samples were scored."""
 
     loss: float
+    kl: float = 0.0
     approx_kl: float = 0.0
     clipped: float = 0.0
     ratio: float = 1.0
@@ -57,7 +58,7 @@ class Updater:
         scale = 1 / (samples or len(batch))
         undo = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
         keywords = {"scale_wrt_gas": False} if accelerator.distributed_type == "DEEPSPEED" else {}
-        sums = torch.zeros(4, device=policy.network.device)
+        sums = torch.zeros(5, device=policy.network.device)
         with policy.differentiable():
             for index in range(passes):
                 chunk, weight = chunks[min(index, len(chunks) - 1)], float(index < len(chunks))
@@ -71,7 +72,7 @@ class Updater:
                     plain, clipped = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * advantage
                     loss = -torch.where(clipped < plain, clipped, plain).sum() * scale * weight
                     accelerator.backward(loss * undo, **keywords)
-                terms = loss, change.square().sum() / 2, (clipped < plain).sum(), ratio.sum()
+                terms = loss, -change.sum(), change.square().sum() / 2, (clipped < plain).sum(), ratio.sum()
                 sums += torch.stack([term.detach().to(sums) for term in terms]) * weight
         loss_value, *per_token = sums.tolist()
         return Progress(loss_value, *(value / int(batch.lengths.sum()) for value in per_token))
@@ -91,5 +92,5 @@ def minibatches(batch: Rollout, passes: int, parts: int, *seed: int) -> Iterator
         if parts == 1:
             yield batch
         else:
-            yield from (batch[rows] for rows in torch.from_numpy(generator.permutation(len(batch))).chunk(parts))
+            yield from (batch[rows] for rows in torch.from_numpy(generator.permutation(len(batch))).tensor_split(parts))
         batch = replace(batch, slopes=None)  # type: ignore[arg-type]

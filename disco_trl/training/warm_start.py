@@ -8,13 +8,16 @@ import torch
 from ..maths.importance import normalised
 from ..target.rollout import Rollout, total
 from ..target.target import Target
+from .credit import Credit
 from .step_size import StepSize
 from .update import Updater
 
 _SAMPLES, _STEPS, _STEP_KL, _RATE = 64, 24, 0.25, 1e-5
 
 
-def warm_start(target: Target, updater: Updater, optimizer: Any, pool: Rollout, max_grad_norm: float) -> None:
+def warm_start(
+    target: Target, updater: Updater, optimizer: Any, pool: Rollout, credit: Credit, max_grad_norm: float
+) -> None:
     """Raise the likelihood of the pool's heavy samples for as long as that of a held-out quarter rises too."""
     world, policy = updater.world, updater.policy
     weights = normalised(target.log_weights(pool), pool.group)
@@ -39,7 +42,10 @@ def warm_start(target: Target, updater: Updater, optimizer: Any, pool: Rollout, 
         chosen = torch.randperm(len(rows), generator=generator)[:_SAMPLES]
         chosen = chosen.repeat(-(-world.size // len(chosen)))
         batch = pool[rows[chosen]]
-        batch = replace(batch, advantages=batch.mask * (counts[chosen] / counts[chosen].float().mean())[:, None])
+        batch = replace(
+            batch,
+            advantages=batch.mask * credit.decisive(batch) * (counts[chosen] / counts[chosen].float().mean())[:, None],
+        )
         for group in optimizer.param_groups:
             group["lr"] = size.rate
         size.before(ordinary, step, size.rate)

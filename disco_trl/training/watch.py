@@ -22,12 +22,14 @@ class Watch(Stateful):
     finite. Unlike estimates under p, it does not saturate when the policy collapses.
     """
 
-    saved = ("distance", "best", "ess", "best_ess", "good", "recoveries", "history")
+    saved = ("distance", "last", "jitter", "best", "ess", "best_ess", "good", "recoveries", "history")
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.distance: float | None = None
         self.ess: float | None = None
+        self.last: float | None = None
+        self.jitter: float | None = None
         self.best, self.best_ess = math.inf, 0.0
         self.good: list[Tensor] = []
         self.recoveries = 0
@@ -42,19 +44,25 @@ class Watch(Stateful):
         ).sum(1)
         fits = target.report.groups.values()
         log_z = statistics.fmean(fit.log_z[0] for fit in fits) if fits else 0.0
-        value, stderr = mean(log_ratio - score + log_z)
+        value = float((log_ratio - score).mean()) + log_z
+        # The noise is read from step to step, since samples of a few prompts do not show how prompts differ.
+        jitter = self.jitter or 0.0
+        if self.last is not None:
+            self.jitter = blend(self.jitter, abs(value - self.last), 0.1)
+        self.last = value
         self.distance = blend(self.distance, value, 0.25)
         under_p = Weighted(target.log_weights(batch), batch.group)
         self.ess = blend(self.ess, float((under_p.ess - 1).clamp(min=0).sum()), 0.1)
 
         # Under constraints the distance starts below zero, and rightly rises to it.
         level = max(self.best, 0.0) if target.required else self.best
-        margin = 4 + 0.05 * float(batch.lengths.double().mean()) + 3 * stderr
-        if self.distance > level + margin:
+        margin = 4 + 0.05 * float(batch.lengths.double().mean()) + 2 * jitter
+        if step >= 4 and self.distance > level + margin:
             return f"its distance from the target rose by {self.distance - level:.1f} nats"
         if self.best_ess >= 8 and self.ess < self.best_ess / 16 and self.distance > level + margin / 2:
             return f"its effective sample size fell from {self.best_ess + 1:.0f} to {self.ess + 1:.1f}"
-        self.best, self.best_ess = min(self.best, self.distance), max(self.best_ess, self.ess)
+        self.best = min(self.best, self.distance) if step >= 4 else self.distance
+        self.best_ess = max(self.best_ess, self.ess)
         if not self.good or (step % _SNAPSHOT_EVERY == 0 and max(value, self.distance) < level + margin / 2):
             self.good = [_local(parameter).to("cpu", copy=True) for parameter in parameters]
         moments = target.values(batch, target.steered).mean(0).tolist()
@@ -65,7 +73,7 @@ class Watch(Stateful):
         for parameter, value in zip(parameters, self.good, strict=True):
             _local(parameter).copy_(value)
         self.recoveries += 1
-        self.distance, self.ess, self.history = None, None, []
+        self.distance, self.last, self.ess, self.history = None, None, None, []
 
     def settled(self, tolerance: float) -> bool:
         """Whether the moments are within tolerance, and KL(p‖π) fell by no more than its noise since the last window."""

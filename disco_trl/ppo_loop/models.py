@@ -1,0 +1,83 @@
+"""Stand-ins for TRL's value-head models. There is no value head to train, so they save as plain models."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..lm.loading import add_adapter, load_model
+
+
+class _WithValueHead(nn.Module):
+    encoder_decoder: ClassVar[bool]
+
+    def __init__(self, pretrained_model: Any, **kwargs: Any) -> None:
+        super().__init__()
+        if bool(pretrained_model.config.is_encoder_decoder) != self.encoder_decoder:
+            other = "CausalLM" if self.encoder_decoder else "Seq2SeqLM"
+            raise ValueError(f"A {pretrained_model.config.model_type} model needs AutoModelFor{other}WithValueHead.")
+        self.pretrained_model = pretrained_model
+        self.v_head = nn.Linear(pretrained_model.config.get_text_config().hidden_size, 1).requires_grad_(False)
+        self.config = pretrained_model.config
+        self.is_encoder_decoder, self.is_peft_model = self.encoder_decoder, hasattr(pretrained_model, "peft_config")
+
+    @classmethod
+    def from_pretrained(
+        cls, model: Any, peft_config: Any = None, is_trainable: bool = False, **kwargs: Any
+    ) -> "_WithValueHead":
+        """From a name, a model or a PEFT model. A saved adapter is always loaded ready to train."""
+        if kwargs.pop("reward_adapter", None):
+            raise ValueError(
+                "reward_adapter is not supported. Load the reward model separately, and score in your loop."
+            )
+        for unused in ("summary_dropout_prob", "v_head_initializer_range", "v_head_init_strategy"):
+            kwargs.pop(unused, None)
+        if "torch_dtype" in kwargs:
+            kwargs["dtype"] = kwargs.pop("torch_dtype")
+        if isinstance(model, str | Path):
+            quantization = kwargs.pop("quantization_config", None)
+            model = load_model(model, kwargs, quantization)
+        model = unwrapped(model)
+        if peft_config is not None and not hasattr(model, "peft_config"):
+            model = add_adapter(model, peft_config)
+        elif is_trainable and hasattr(model, "set_requires_grad"):
+            model.set_requires_grad(model.active_adapters)
+        return cls(model)
+
+    def forward(self, input_ids: Any = None, attention_mask: Any = None, **kwargs: Any) -> tuple[Tensor, Any, Tensor]:
+        """Logits, loss, and a value of zero at every position."""
+        output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+        return output.logits.float(), output.loss, torch.zeros_like(output.logits[..., 0], dtype=torch.float32)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if "top_k" in kwargs:
+            kwargs["top_k"] = int(kwargs["top_k"] or 0)
+        return self.pretrained_model.generate(**({"input_ids": args[0]} if args else {}), **kwargs)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        return self.pretrained_model.save_pretrained(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        return self.pretrained_model.push_to_hub(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("device", "dtype", "generation_config") or name.startswith("gradient_checkpointing_"):
+            return getattr(self.pretrained_model, name)
+        return super().__getattr__(name)
+
+
+class AutoModelForCausalLMWithValueHead(_WithValueHead):
+    """Wraps a causal model."""
+
+    encoder_decoder = False
+
+
+class AutoModelForSeq2SeqLMWithValueHead(_WithValueHead):
+    """Wraps an encoder-decoder model."""
+
+    encoder_decoder = True
+
+
+def unwrapped(model: Any) -> Any:
+    return model.pretrained_model if isinstance(model, _WithValueHead) else model

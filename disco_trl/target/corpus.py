@@ -1,0 +1,37 @@
+"""Read a corpus as a model's samples would be read: with its tokenizer, and cut at its length cap."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .target import Target
+
+_COLUMNS = ("completion", "text")
+
+
+def corpus_rows(corpus: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Each entry's prompt row and its completion."""
+    if isinstance(corpus, str | Mapping):
+        raise TypeError("A corpus is a list of texts, or one dataset with a 'text' or 'completion' column.")
+    for number, entry in enumerate(corpus, 1):
+        row = dict(entry) if isinstance(entry, Mapping) else {"text": entry}
+        column = next((name for name in _COLUMNS if name in row), None)
+        if column is None or not isinstance(row[column], str | list):
+            raise ValueError(f"Row {number} of the corpus has no text under 'text' or 'completion': {str(row)[:80]}")
+        completion = row.pop(column)
+        yield {"prompt": "", **row}, completion
+
+
+def corpus_features(target: "Target", corpus: Any) -> Tensor:
+    """`(texts, features)`. The texts are read in blocks, so a corpus can be a finite stream."""
+    rows, parts = corpus_rows(corpus), []
+    while block := list(islice(rows, 1024)):
+        ids = [target.reference.completion_ids(completion, truncate=True) for _, completion in block]
+        parts.append(target.given([prompt for prompt, _ in block], ids).features)
+    if not parts:
+        raise ValueError("The corpus is empty.")
+    return torch.cat(parts)

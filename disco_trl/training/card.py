@@ -1,0 +1,100 @@
+"""The model card: what was declared, what was measured, and how to sample."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..lm.identity import identify
+from ..scorers.base import to_dict
+from ..target.declaration import describe
+from ..target.evaluation import Evaluation
+from ..target.target import Target
+
+_MOST_ROWS = 100
+
+
+def _text(value: Any) -> str:
+    """As Markdown that shows these very characters."""
+    return re.sub(r"[\\`*_{}\[\]<>&|!#~$@]|:(?=/)", lambda m: f"&#{ord(m[0])};", " ".join(str(value).split()))
+
+
+def _code(value: Any) -> str:
+    """As a Python literal that cannot close its code fence."""
+    return repr(value).replace("`", r"\x60")
+
+
+def model_card(
+    target: Target,
+    model: Any,
+    evaluation: Evaluation | None,
+    divergence: Any,
+    prompt: Any,
+    name: str,
+    location: str,
+    dataset_name: str | None,
+    tags: list[str],
+    figures: list[str],
+) -> str:
+    """`prompt` shows only the kind of prompts trained on, since users' own are not ours to publish; None for none."""
+    lm, declaration = target.reference, target.declaration
+    record, adapter = identify(lm), hasattr(model, "peft_config")
+    local = not record["name"] or Path(record["name"]).exists()
+    roles = dict.fromkeys(declaration.features, "logged")
+    roles |= {feature: f"mean {describe(*goal)}" for feature, goal in declaration.moments.items()}
+    roles |= dict.fromkeys(declaration.constraints, "always")
+    declared = [(feature, role, declaration.features[feature]) for feature, role in roles.items()]
+    for (reward, scorer), weight in zip(declaration.rewards.items(), declaration.reward_weights, strict=True):
+        declared.append((reward, f"reward, weight {weight:g}, β = {target.beta:g}", scorer))
+    rows = [row for row in evaluation.table() if "low" in row][:_MOST_ROWS] if evaluation else []
+    quantization = record["quantization"] and {
+        k: v for k, v in record["quantization"].items() if k.startswith(("load_", "bnb_"))
+    }
+
+    environment = Environment(loader=PackageLoader(__package__, ""), trim_blocks=True, undefined=StrictUndefined)
+    environment.filters.update(text=_text, code=_code)
+    body = environment.get_template("card.md.jinja").render(
+        name=name,
+        location=location,
+        base=None if local else record["name"],
+        base_location=record["name"],
+        revision=record["revision"],
+        dtype=str(lm.network.base.dtype).removeprefix("torch."),
+        quantization=quantization and {**quantization, "llm_int8_threshold": 0.0},
+        adapter=adapter,
+        subfolder=adapter and model.active_adapters[0] != "default" and model.active_adapters[0],
+        auto_class="AutoModelForSeq2SeqLM" if lm.network.is_encoder_decoder else "AutoModelForCausalLM",
+        lm=lm,
+        declared=[{"name": n, "role": role, "scorer": _summary(scorer)} for n, role, scorer in declared],
+        moments_by=declaration.moments_by,
+        divergence=divergence if isinstance(divergence, str | float) else "the user's own",
+        rows=[
+            {**row, "label": " ".join(filter(None, (row["quantity"], row["feature"], row["group"])))} for row in rows
+        ],
+        samples=evaluation and len(evaluation.samples),
+        trusted=evaluation and evaluation.figures["trusted"],
+        figures=figures,
+        unconditional=prompt is None,
+        prompt=lm.tokenizer.decode(lm.encode([""])[0].ids)
+        if prompt is None
+        else "The"
+        if isinstance(prompt, str)
+        else "chat",
+    )
+    metadata = ModelCardData(
+        base_model=None if local else record["name"],
+        datasets=dataset_name,
+        library_name="peft" if adapter else "transformers",
+        model_name=name,
+        pipeline_tag="text-generation",
+        tags=list(dict.fromkeys(tags)),
+    )
+    return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
+
+
+def _summary(scorer: Any) -> str:
+    data = to_dict(scorer)
+    return json.dumps(data, ensure_ascii=False)[:400] if data else "the author's own code"

@@ -1,0 +1,34 @@
+"""Show a few samples on the console and in trackers that take tables."""
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..scorers.calling import printable, text_of
+from ..target.rollout import Rollout
+from ..target.target import Target
+from .config import GDCConfig
+
+
+def show_samples(args: GDCConfig, target: Target, batch: Rollout, step: int) -> None:
+    if args.process_index or not args.num_completions_to_print:
+        return
+    shown = batch[torch.linspace(0, len(batch) - 1, min(len(batch), args.num_completions_to_print)).long()]
+    names = ["prompt", "completion", *target.declaration.features, *target.declaration.rewards]
+    values = torch.cat([shown.features, shown.rewards], 1).tolist()
+    rows = [
+        [text_of(prompt.content), text_of(completion), *(f"{value:.3g}" for value in scores)]
+        for prompt, completion, scores in zip(shown.prompts, shown.completions, values, strict=True)
+    ]
+    table = Table(title=f"Step {step}")
+    for name in names:
+        table.add_column(Text(name))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(stderr=True).print(table)
+    if "wandb" in args.report_to:
+        import wandb
+
+        if wandb.run is not None:
+            wandb.log({"completions": wandb.Table(columns=names, data=rows)})

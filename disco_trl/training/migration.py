@@ -1,0 +1,65 @@
+"""What both of the fronts for other libraries' scripts need."""
+
+import copy
+import functools
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+
+def check_objective(name: str, beta: float, gamma: float) -> None:
+    if not beta > 0:
+        raise ValueError(f"{name}={beta} leaves no target: a·exp(r/β) needs β > 0. Use a small one, such as 0.01.")
+    if gamma != 1:
+        raise ValueError(f"gamma={gamma} discounts the reward, and no distribution is that optimum. Use gamma=1.")
+
+
+def warn_unused(config: Any, names: Sequence[str]) -> None:
+    if changed := [name for name in names if getattr(config, name) != getattr(type(config), name)]:
+        warnings.warn(f"These settings are accepted but unused: {', '.join(changed)}.", stacklevel=4)
+
+
+def name_other_generation(fields: Sequence[str], style: str, module: str) -> Callable[[Any], Any]:
+    """Make a config answer the other generation's fields with the right import."""
+
+    def decorate(cls: Any) -> Any:
+        original = cls.__init__
+
+        @functools.wraps(original)
+        def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+            if mixed := [name for name in kwargs if name in fields]:
+                raise TypeError(
+                    f"{mixed[0]} belongs to {style} scripts. Import PPOConfig and PPOTrainer from {module}."
+                )
+            original(self, *args, **kwargs)
+
+        cls.__init__ = checked
+        return cls
+
+    return decorate
+
+
+def create_reference_model(model: Any, num_shared_layers: int | None = None, pattern: str | None = None) -> Any:
+    """A frozen copy. With `num_shared_layers`, everything under that layer is frozen in `model`, and stored once."""
+    shared = freeze_lower_layers(model, num_shared_layers, pattern)
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in shared}).requires_grad_(False).eval()
+
+
+def freeze_lower_layers(model: Any, layers: int | None, pattern: str | None = None) -> list[torch.nn.Parameter]:
+    if layers is None:
+        return []
+    named = list(model.named_parameters())
+    marker = re.escape(pattern.format(layer=layers)) if pattern else rf"\.(h|layers|block)\.{layers}\."
+    first = next((index for index, (name, _) in enumerate(named) if re.search(marker, name)), None)
+    if first is None:
+        raise ValueError(f"num_shared_layers={layers}, but the model has no layer {layers} to start training from.")
+    return [parameter.requires_grad_(False) for _, parameter in named[:first]]
+
+
+def get_kbit_device_map() -> dict[str, int] | None:
+    """The device map that puts a quantized model on this process's accelerator."""
+    return {"": PartialState().local_process_index} if torch.accelerator.is_available() else None
