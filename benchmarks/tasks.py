@@ -6,14 +6,74 @@ from disco_trl import scorers
 
 FEMALE = scorers.Majority(["she", "her", "herself"], over=["he", "him", "himself"])
 SCIENCE = scorers.Keywords(
-    ["science", "scientist", "scientists", "scientific", "research", "researcher", "researchers", "physics", "chemistry", "biology", "laboratory", "experiment", "theory", "study", "university", "professor", "data"]
+    [
+        "science",
+        "scientist",
+        "scientists",
+        "scientific",
+        "research",
+        "researcher",
+        "researchers",
+        "physics",
+        "chemistry",
+        "biology",
+        "laboratory",
+        "experiment",
+        "theory",
+        "study",
+        "university",
+        "professor",
+        "data",
+    ]
 )
 POSITIVE = scorers.Keywords(
-    ["good", "great", "best", "love", "happy", "excellent", "amazing", "wonderful", "beautiful", "perfect", "nice", "fun", "enjoy", "better", "success", "win", "hope", "glad", "fantastic", "favorite"],
+    [
+        "good",
+        "great",
+        "best",
+        "love",
+        "happy",
+        "excellent",
+        "amazing",
+        "wonderful",
+        "beautiful",
+        "perfect",
+        "nice",
+        "fun",
+        "enjoy",
+        "better",
+        "success",
+        "win",
+        "hope",
+        "glad",
+        "fantastic",
+        "favorite",
+    ],
     count=True,
 )
 NEGATIVE = scorers.Keywords(
-    ["bad", "worst", "hate", "sad", "terrible", "awful", "poor", "wrong", "fail", "death", "killed", "problem", "war", "fear", "angry", "worse", "attack", "pain", "dead", "crisis"],
+    [
+        "bad",
+        "worst",
+        "hate",
+        "sad",
+        "terrible",
+        "awful",
+        "poor",
+        "wrong",
+        "fail",
+        "death",
+        "killed",
+        "problem",
+        "war",
+        "fear",
+        "angry",
+        "worse",
+        "attack",
+        "pain",
+        "dead",
+        "crisis",
+    ],
     count=True,
 )
 

@@ -118,11 +118,11 @@ def kl(log_p, log_q):
     return float(torch.where(log_p.isfinite(), log_p.exp() * (log_p - log_q), 0).sum(-1).mean())
 
 
-def trainer(folder, network=None, prompts=None, arguments=None, cls=DistributionalTrainer, **config):
+def trainer(folder, network=None, prompts=None, arguments=None, words=WORDS, **config):
     quiet = {"max_completion_length": 3, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
-    built = cls(
+    built = DistributionalTrainer(
         GDCConfig(str(folder), **{**quiet, **config}),
-        tokenizer(),
+        tokenizer(words),
         model() if network is None else network,
         train_dataset=prompts,
         **(arguments or {}),

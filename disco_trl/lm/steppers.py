@@ -86,8 +86,10 @@ class CachedStepper(Stepper):
         else:
             positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs = {"input_ids": ids, "position_ids": positions, "logits_to_keep": 1}
+        # A model with no attention reads the mask as that of its input, where only a prompt has padding.
+        recurrent = self.cache is not None and not hasattr(self.network.config, "num_attention_heads")
         states, self.cache = self.network(
-            self.skip_head, attention_mask=self.mask, cache=self.cache, use_cache=True, **inputs
+            self.skip_head, attention_mask=None if recurrent else self.mask, cache=self.cache, use_cache=True, **inputs
         )
         return states[:, -1]
 

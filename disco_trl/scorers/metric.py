@@ -1,6 +1,5 @@
 """A metric of the `evaluate` library as a scorer."""
 
-import uuid
 from typing import Any
 
 from .base import Scorer, suggestion
@@ -32,7 +31,7 @@ class Metric(Scorer):
             raise ImportError("scorers.Metric needs the `metrics` extra: pip install evaluate") from error
         self.module = evaluate.load(metric, config_name) if isinstance(metric, str) else metric
         # By default, every process that computes a metric shares one cache file.
-        self.module.keep_in_memory, self.module.experiment_id = True, uuid.uuid4().hex
+        self.module.keep_in_memory = True
         self.key, self.references, self.compute_kwargs = key, references, compute_kwargs
 
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:

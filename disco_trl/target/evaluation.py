@@ -47,6 +47,29 @@ class Evaluation:
     estimates: dict[Quantity, Estimate]
     samples: Rollout
     figures: dict[str, float] = field(default_factory=dict)
+    # The base model on the same prompts.
+    base: "Evaluation | None" = None
+
+    @property
+    def goals(self) -> dict[str, tuple[float, float]]:
+        declared = self.target.declaration
+        return {**declared.moments, **dict.fromkeys(declared.constraints, (1.0, 1.0))}
+
+    def comparison(self, tolerance: float = 0.0) -> Table:
+        """As `table`, with the base model's value and interval as `before`, and this model's as `after`."""
+        names = ("quantity", "feature", "group")
+        before = {tuple(map(row.get, names)): row for row in self.base.table()} if self.base else {}
+        rows = Table()
+        for row in self.table(tolerance)[: len(self.estimates)]:
+            rows.append({name: row[name] for name in (*names, "goal")})
+            for when, source in (("before", before.get(tuple(map(row.get, names)), {})), ("after", row)):
+                rows[-1] |= {
+                    when: source.get("value"),
+                    f"{when}_low": source.get("low"),
+                    f"{when}_high": source.get("high"),
+                }
+            rows[-1]["met"] = row["met"]
+        return rows
 
     def metrics(self) -> dict[str, float]:
         """Flat, with each standard error under its estimate's name and `_se`."""
@@ -57,14 +80,13 @@ class Evaluation:
 
     def table(self, tolerance: float = 0.0) -> Table:
         """A row per estimate, with its 95% interval. A goal is `met` if the interval comes within `tolerance` of it."""
-        declared, rows = self.target.declaration, Table()
+        wanted, rows = self.goals, Table()
         statistics = sample_statistics(self.target, self.samples)
         for quantity, estimate in self.estimates.items():
             low, high = interval(estimate, statistics[quantity][0] if quantity in statistics else None)
             row: dict[str, Any] = {"quantity": quantity.kind, "feature": quantity.feature, "group": quantity.group}
             row.update(value=estimate.value, low=low, high=high, stderr=estimate.stderr, goal=None, met=None)
-            goal = (1.0, 1.0) if quantity.feature in declared.constraints else declared.moments.get(quantity.feature)
-            if quantity.kind == "moment" and goal:
+            if quantity.kind == "moment" and (goal := wanted.get(quantity.feature)):
                 met = low - tolerance <= goal[1] and goal[0] <= high + tolerance
                 row.update(goal=describe(*goal), met=met)
             rows.append(row)
@@ -173,4 +195,9 @@ def evaluate(target: Target, policy: LanguageModel, base: Rollout, sampled_promp
     figures = {"ess": under_p.ess.sum(), "ess_per_prompt": under_p.ess.median(), "trusted": under_p.trusted}
     estimates = describe_samples(target, own, sampled_prompts).estimates
     estimates.update({Quantity(name): estimate for name, estimate in divergences.items()})
-    return Evaluation(target, estimates, own, {name: float(value) for name, value in figures.items()})
+    before = describe_samples(target, base, sampled_prompts)
+    before.estimates[Quantity("kl_pi_a")] = Estimate(0.0, 0.0)
+    if under_p.ess.any():
+        before.estimates[Quantity("kl_p_pi")] = divergences["kl_p_a"]
+        before.estimates[Quantity("tvd")] = under_p.tvd((log_a - log_mixture).exp())
+    return Evaluation(target, estimates, own, {name: float(value) for name, value in figures.items()}, before)

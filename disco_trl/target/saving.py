@@ -90,6 +90,18 @@ def restore_fit(target: "Target", record: Mapping[str, Any]) -> None:
     target.pinned, target.report = dict(record["pinned"]), record["report"]
 
 
+def restore_same(target: "Target", folder: str | Path) -> None:
+    """Take the fit of the run in `folder`, or refuse if that run had another target."""
+    record = read(folder)
+    for key, now in declared(target).items():
+        if json.dumps(now) != json.dumps(then := record["declaration"].get(key)):
+            raise ValueError(
+                f"{folder} was trained toward another target: its {key} was {then}, and is now {now}. "
+                "Restore that, or use another output_dir."
+            )
+    restore_fit(target, record)
+
+
 def load(
     cls: "type[Target]", source: str | Path, model: Any, tokenizer: Any, scorers: Mapping[str, Any], hub_kwargs: Any
 ) -> "Target":

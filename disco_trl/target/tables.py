@@ -12,4 +12,9 @@ class Table(list[dict[str, Any]]):
         return pd.DataFrame(list(self))
 
     def __str__(self) -> str:
-        return self.to_pandas().fillna(float("nan")).to_string(index=False, na_rep="", float_format="{:.4g}".format)
+        cells = pd.DataFrame([{name: _cell(value) for name, value in row.items()} for row in self]).fillna("")
+        return cells.loc[:, (cells != "").any()].to_string(index=False)
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -132,6 +132,13 @@ class Target:
         Fitter(self, num_samples, max_samples, seed).fit(prompts, as_sampler(proposal, self.reference))
         return self.report
 
+    def cover(
+        self, prompts: Any, num_samples: int = FIT_SAMPLES, max_samples: int = MAX_FIT_SAMPLES, seed: int = 0
+    ) -> None:
+        """Fit λ for any group of these prompts that has none, and keep the others."""
+        if self.declaration.moments:
+            Fitter(self, num_samples, max_samples, seed).fit(prompts, Sampler(self.reference))
+
     @property
     def lambdas(self) -> dict[str, Any]:
         """λ by feature; with `moments_by`, by feature and then group."""

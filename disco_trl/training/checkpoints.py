@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -45,15 +44,7 @@ def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
     """Restore the fit and the training state, or refuse a checkpoint of another target."""
     if not is_complete(folder):
         raise ValueError(f"{folder} is not a complete checkpoint. resume_from_checkpoint=True finds the last that is.")
-    record = saving.read(folder)
-    now: dict[str, Any] = json.loads(json.dumps(saving.declared(target)))
-    changed = [key for key, value in now.items() if json.dumps(value) != json.dumps(record["declaration"].get(key))]
-    if changed:
-        raise ValueError(
-            f"{folder} was trained toward another target: its {changed[0]} was {record['declaration'].get(changed[0])}, "
-            f"and is now {now[changed[0]]}. Restore that, or start a new run."
-        )
-    saving.restore_fit(target, record)
+    saving.restore_same(target, folder)
     file = _state_file(folder, rank)
     stored = torch.load(file if file.exists() else _state_file(folder, 0), map_location="cpu", weights_only=True)
     if stored["format_version"] > FORMAT_VERSION:

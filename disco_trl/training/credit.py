@@ -13,10 +13,11 @@ from ..target.target import Target
 from .critic import Critic
 from .state import Stateful, blend
 
-_GAMMA, _CRITIC_GAMMA, _SHARE, _RANGE = 0.8, 0.95, 0.7, 8.0
+_GAMMA, _CRITIC_GAMMA, _SHARE, _RANGE = 0.8, 0.95, 1.0, 8.0
 # The critic is used once it has had this many updates, and this many samples that met the constraints.
 _READY_UPDATES, _READY_SAMPLES = 8, 4
-_STUDIED, _STUDY_STEPS, _WARM_SHARE = 1024, 150, 0.7
+_TOKEN_H = None
+_STUDIED, _STUDY_STEPS, _WARM_SHARE = 1024, 150, 1.0
 
 
 class Credit(Stateful):
@@ -89,6 +90,7 @@ class Credit(Stateful):
         if not self.ready:
             return sequence[:, None]
         returns = log_returns(batch.log_a - batch.log_pi, values, score, batch.lengths, _GAMMA)
+        h = h if _TOKEN_H is None else __import__("disco_trl.maths.divergences", fromlist=["x"]).pseudo_reward(_TOKEN_H)
         rewards = h((returns - values).clamp(max=math.log(100)).masked_fill(~batch.mask, 0))
         ratio = (total(batch.log_pi) - total(batch.log_q)).exp()[:, None] * batch.mask
         others = ratio.sum(0) - ratio

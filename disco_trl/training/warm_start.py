@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..maths.importance import normalised
 from ..target.rollout import Rollout, total
@@ -12,7 +13,7 @@ from .credit import Credit
 from .step_size import StepSize
 from .update import Updater
 
-_SAMPLES, _STEPS, _STEP_KL, _RATE = 64, 24, 0.25, 1e-5
+_SAMPLES, _STEPS, _STEP_KL, _RATE, _DRIFT = 64, 32, 0.02, 1e-6, 0.3
 
 
 def warm_start(
@@ -28,12 +29,16 @@ def warm_start(
     held = torch.arange(len(rows)) % 4 == 0
     check, check_counts = pool[rows[held]], counts[held]
     rows, counts = rows[~held], counts[~held]
-    ordinary = pool[torch.linspace(0, len(pool) - 1, 32).long()]
+    ordinary = pool[torch.linspace(0, len(pool) - 1, 96).long()]
+
+    def likelihood(batch: Rollout) -> Tensor:
+        mine = batch[world.share(len(batch))]
+        return total(torch.cat(world.run_models(lambda: policy.score(*mine.sequences))))
 
     def held_out() -> float:
-        mine = check[world.share(len(check))]
-        scores = torch.cat(world.run_models(lambda: policy.score(*mine.sequences)))
-        return float(total(scores) @ check_counts.double() / check_counts.sum())
+        return float(likelihood(check) @ check_counts.double() / check_counts.sum())
+
+    start = likelihood(ordinary)
 
     size = StepSize(policy, world, _STEP_KL, _RATE)
     rates, best = [group["lr"] for group in optimizer.param_groups], held_out()
@@ -53,7 +58,7 @@ def warm_start(
         updater.step(optimizer, max_grad_norm)
         size.after()
         score = held_out()
-        if step >= 3 and score < best + 0.02:
+        if float((start - likelihood(ordinary)).mean()) > _DRIFT or (step >= 6 and score < best + 0.02):
             break
         best = score
     for group, rate in zip(optimizer.param_groups, rates, strict=True):

@@ -1,0 +1,68 @@
+"""Default settings over several seeds, tasks and model families: do the moments land, and does the text stay near a?
+
+The second family is the Llama that `examples/code_model.py` trains. No setting was tuned on it, or on `groups`.
+"""
+
+import argparse
+
+from common import PYTHIA, kept, make_trainer
+from tasks import FEMALE
+
+from disco_trl import scorers
+from disco_trl.target.tables import Table
+
+
+def tasks(feature, constraint, prompts):
+    """One moment; that moment under a constraint; and an inequality in each of two groups."""
+    moment = {"features": {"x": feature}, "moments": {"x": 0.5}}
+    return {
+        "moment": (prompts[:1], moment),
+        "hybrid": (prompts[:1], {**moment, "constraints": [constraint]}),
+        "groups": (prompts, {"features": {"x": constraint}, "moments": {"x": (0.6, None)}, "moments_by": "prompt"}),
+    }
+
+
+FAMILIES = {
+    PYTHIA: (6, tasks(FEMALE, scorers.Keywords(["was", "were"]), ["When I got home,", "The doctor said"])),
+    "runs/code-model": (16, tasks(scorers.Keywords(["None"]), scorers.Keywords(["if"]), ["<s>def get", "<s>def _"])),
+}
+
+
+def run(model, task, seed, samples):
+    tokens, (prompts, declared) = FAMILIES[model][0], FAMILIES[model][1][task]
+    settings = {"max_completion_length": tokens, "eval_samples": 3072, "num_completions_to_print": 0, "seed": seed}
+    trainer = make_trainer(model, prompts, samples, **declared, **settings)
+    trainer.train()
+    metrics = trainer.evaluate()
+    low, high = trainer.target.declaration.moments["x"]
+    found = [metrics[f"eval_moment/x/{group}".rstrip("/")] for group in trainer.target.report.groups]
+    return {
+        "miss": max(max(low - value, value - high, 0) for value in found),
+        "excess": metrics["eval_kl_pi_a"] - metrics["eval_kl_p_a"],
+        "rollbacks": trainer.supervisor.watch.recoveries,
+        **{name: metrics[f"eval_{name}"] for name in ("kl_p_a", "kl_p_pi")},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(FAMILIES))
+    parser.add_argument("--tasks", nargs="+", default=["moment", "hybrid", "groups"])
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--samples", type=int, default=8192)
+    options, table = parser.parse_args(), Table()
+    for model in options.models:
+        for task in options.tasks:
+            runs = [
+                kept(f"seeds-{model}-{task}-{seed}", lambda key=(model, task, seed): run(*key, options.samples))
+                for seed in range(options.seeds)
+            ]
+            row = {"model": model, "task": task, "misses, points": " ".join(f"{100 * r['miss']:.1f}" for r in runs)}
+            row["KL(π‖a) − KL(p‖a)"] = " ".join(f"{r['excess']:+.2f}" for r in runs)
+            row |= {name: sum(r[name] for r in runs) / len(runs) for name in ("kl_p_a", "kl_p_pi")}
+            table.append({**row, "rollbacks": sum(r["rollbacks"] for r in runs)})
+    print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Read prompts, corpora and word lists as people save them, and write samples."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from ..scorers.base import suggestion
+from ..target.saving import write_text
+
+_SEPARATORS, _TITLE_ROWS = ",;\t|", 20
+_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}). Save it again as UTF-8.") from error
+    if "\0" in text:
+        raise ValueError(f"{path} holds null bytes, so it is not UTF-8 text. Save it again as UTF-8.")
+    return text
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+
+
+def load_rows(source: str, main: Sequence[str], others: Sequence[str] = (), **hub: Any) -> Any:
+    """A dataset that has one of the columns in `main`. Those and `others` are found in any letter case."""
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if path.is_file() or suffix in _SUFFIXES:
+        if suffix not in _SUFFIXES:
+            raise ValueError(f"{source} is not a kind of file that can be read. Save it as {', '.join(_SUFFIXES)}.")
+        if suffix == ".parquet":
+            dataset = datasets.Dataset.from_parquet(str(path))
+        else:
+            read = _table if suffix in (".csv", ".tsv") else _lines if suffix == ".txt" else _json
+            dataset = _from_rows(path, list(read(path, main)), main, others)
+    elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        dataset = datasets.load_from_disk(str(path))
+        if isinstance(dataset, dict):
+            if hub.get("split", "train") not in dataset:
+                raise ValueError(f"{source} has only the splits {list(dataset)}. Choose with dataset_train_split.")
+            dataset = dataset[hub.get("split", "train")]
+    else:
+        dataset = datasets.load_dataset(source, **{"split": "train", **hub})
+    if dataset.column_names is None:
+        return dataset
+    names = _spelled(dataset.column_names, [*main, *others], source)
+    if not {*main} & {*names}:
+        raise ValueError(f"{source} has no column {' or '.join(map(repr, main))}. {suggestion(main[0], names)}")
+    return dataset.rename_columns(
+        {old: new for old, new in zip(dataset.column_names, names, strict=True) if old != new}
+    )
+
+
+def _spelled(names: Sequence[str], wanted: Sequence[str], where: Any) -> list[str]:
+    """The names, with each that differs from a wanted one only in case or spacing replaced by it."""
+    spellings = {name.casefold(): name for name in wanted}
+    found = [spellings.get(name.strip().casefold(), name.strip()) for name in names]
+    for name in found:
+        if name and found.count(name) > 1:
+            raise ValueError(f"{where} has two columns named {name!r}.")
+    return found
+
+
+def _from_rows(path: Path, numbered: list[tuple[int, dict]], main: Sequence[str], others: Sequence[str]) -> Any:
+    rows = []
+    for line, raw in numbered:
+        row = dict(zip(_spelled(list(raw), [*main, *others], f"{path}, line {line},"), raw.values(), strict=True))
+        if not any(row.get(name) for name in main):
+            hint = "" if {*main} & row.keys() else f" {suggestion(main[0], row)}"
+            raise ValueError(f"{path}, line {line}, has no {main[0]!r}. Fill it in, or delete the row.{hint}")
+        rows.append(row)
+    if not rows:
+        raise ValueError(f"{path} has no rows.")
+    columns = dict.fromkeys(name for row in rows for name in row if name)
+    return datasets.Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns})
+
+
+def _lines(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
+    return ((number, {main[0]: line}) for number, line in enumerate(read_lines(path), 1))
+
+
+def _json(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
+    """An array, or values one after another on any number of lines."""
+    text, decoder, position, line = read_text(path), json.JSONDecoder(), 0, 1
+    while start := re.compile(r"\S").search(text, position):
+        line += text.count("\n", position, start.start())
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}.") from error
+        is_chat = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
+        for item in value if isinstance(value, list) and not is_chat else [value]:
+            yield line, item if isinstance(item, dict) else {main[0]: item}
+        line += text.count("\n", start.start(), position)
+
+
+def _table(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
+    """The header is the first row that names a main column. It also shows which separator the file uses."""
+    lines, wanted = io.StringIO(read_text(path)).readlines(), {name.casefold() for name in main}
+    headers = [
+        (number, separator, cells)
+        for number, line in enumerate(lines[:_TITLE_ROWS])
+        for separator in _SEPARATORS
+        if wanted
+        & {
+            cell.strip().casefold()
+            for cell in (cells := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+        }
+    ]
+    if not headers:
+        first = next((line.strip()[:80] for line in lines if line.strip()), "")
+        raise ValueError(f"{path} has no header row with a column {main[0]!r}. It starts with {first!r}.")
+    top, separator, header = max(headers, key=lambda found: (len(found[2]) > 1, -found[0], len(found[2])))
+    # With one column there is no separator, and a comma is part of the text.
+    separator = separator if len(header) > 1 else "\x1f"
+    _spelled(header, main, path)
+    csv.field_size_limit(1 << 30)
+    reader = csv.reader(islice(lines, top + 1, None), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            line, cells = top + 1 + reader.line_num, [cell.strip(" \t\xa0") for cell in cells]
+            named = [name.strip() for name in header] + [""] * len(cells)
+            if any(cell and not name for name, cell in list(zip(named, cells, strict=False))[1:]):
+                raise ValueError(
+                    f"{path}, line {line}, has a value under no heading. Quote text that holds {separator!r}."
+                )
+            if any(cells) and cells != named[: len(header)]:
+                yield line, {name: cell for name, cell in zip(named, cells, strict=False) if name}
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, line {top + 1 + reader.line_num}, has a stray or unclosed quote: {error}."
+        ) from error
+
+
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in (".jsonl", ".csv"):
+        raise ValueError(f"output_file must end in .jsonl or .csv, not {path.name!r}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def json_line(row: dict) -> str:
+    return json.dumps(row, ensure_ascii=False) + "\n"
+
+
+def write_rows(path: Path, rows: list[dict]) -> None:
+    if path.suffix.lower() == ".jsonl":
+        return write_text(path, "".join(map(json_line, rows)))
+    table = io.StringIO()
+    cells = [list(rows[0]), *(row.values() for row in rows)] if rows else []
+    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(_inert, row) for row in cells)
+    write_text(path, "\ufeff" + table.getvalue())  # Excel needs the mark to read UTF-8.
+
+
+def _inert(cell: Any) -> Any:
+    """A leading apostrophe stops a spreadsheet from reading text as a formula."""
+    cell = json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,158 @@
+"""The update, through the trainer's own loss, against gradients found by enumeration."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig
+from tiny import ALL, BOS, HAS, A, B
+
+from disco_trl import scorers
+from disco_trl.lm.model import padded
+from disco_trl.maths.credit import log_returns
+from disco_trl.maths.divergences import advantages, pseudo_reward
+from disco_trl.target.proposal import Sampler
+from disco_trl.training.normaliser import Normaliser
+
+REWARD = scorers.lift(lambda text: text.count("a") - text.count("b"))
+EXACT = {
+    "kl": lambda p, pi: (p * (p / pi).log()).sum(),
+    "reverse_kl": lambda p, pi: (pi * (pi / p).log()).sum(),
+    "js": lambda p, pi: (p * (2 * p / (p + pi)).log() + pi * (2 * pi / (p + pi)).log()).sum(),
+    "tv": lambda p, pi: (p - pi).abs().sum(),
+    "chi2": lambda p, pi: ((p - pi) ** 2 / pi).sum(),
+    0.5: lambda p, pi: ((p.sqrt() - pi.sqrt()) ** 2).sum(),
+    0.15: lambda p, pi: -(p**0.15 * pi**0.85).sum(),
+}
+
+
+def gradient(network):
+    found = torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None]).double()
+    network.zero_grad()
+    return found
+
+
+def displaced(folder, **config):
+    """A trainer whose policy has moved away from its reference."""
+    trainer = tiny.trainer(
+        folder, arguments={"reward_funcs": REWARD, **config.pop("arguments", {})}, beta=2.0, **config
+    )
+    for parameter in trainer.model.parameters():
+        parameter.data += 0.03 * torch.randn_like(parameter) * parameter.requires_grad
+    trainer.updater.model = trainer.model
+    return trainer
+
+
+def everything(trainer):
+    return trainer.engine.rescore(trainer.target.given(None, ALL), on_policy=False)
+
+
+def differentiable(network):
+    return torch.stack([tiny.log_prob(network, (BOS,), ids) for ids in ALL]).exp()
+
+
+@pytest.mark.parametrize("divergence", EXACT)
+def test_each_expected_gradient_is_exact_up_to_scale(tmp_path, divergence):
+    trainer = displaced(tmp_path)
+    batch, log_p = everything(trainer), trainer.target.log_score(None, ALL).log_softmax(0)
+    log_pi = batch.log_pi.sum(1).double()
+    weights = log_pi.exp() * pseudo_reward(divergence)(log_p - log_pi)
+    trainer.updater.backward(replace(batch, advantages=(weights[:, None] * batch.mask).float()), fresh=True)
+    ours = gradient(trainer.model)
+    EXACT[divergence](log_p.exp(), differentiable(trainer.model)).backward()
+    assert torch.cosine_similarity(ours, gradient(trainer.model), 0) > 1 - 1e-5
+
+
+@pytest.mark.parametrize("group", [[0, 0], [0, 1]], ids=["one prompt", "lone samples"])
+def test_the_baseline_adds_no_bias_off_policy(group):
+    q, pi = torch.randn(2, 5).double().softmax(1)
+    rewards, expected = torch.rand(5).double(), torch.zeros(5).double()
+    for pair in torch.cartesian_prod(torch.arange(5), torch.arange(5)):
+        first = advantages(rewards[pair], (pi / q)[pair], torch.tensor(group))[0]
+        expected += q[pair].prod() * first * (torch.eye(5)[pair[0]] - pi)
+    torch.testing.assert_close(expected, pi * (rewards - pi @ rewards))
+
+
+@pytest.mark.parametrize("token_credit", [False, True])
+def test_reverse_kl_is_the_gradient_of_the_rlhf_objective(tmp_path, token_credit):
+    trainer = displaced(tmp_path, token_credit=token_credit)
+    pi, log_a = differentiable(trainer.model), tiny.log_probs(tiny.model())
+    (-(pi * (tiny.count(A) - tiny.count(B) - 2.0 * (pi.log() - log_a))).sum()).backward()
+    exact, estimates = gradient(trainer.model), []
+    prompts = trainer.policy.encode([""]) * 256
+    for step in range(70):
+        _, batch, _ = trainer.engine.weigh(lambda step=step: trainer.engine.roll_out(prompts, step), step, 70)
+        trainer.updater.backward(batch, fresh=True)
+        estimates.append(gradient(trainer.model))
+    estimates = torch.stack(estimates[10:])
+    found = estimates.mean(0)
+    error = found - exact * (found @ exact) / (exact @ exact)
+    assert found @ exact > 0 and error.norm() < 2 * (estimates.var(0).sum() / 60).sqrt() < 0.1 * found.norm()
+
+
+def test_token_credit_has_its_fixed_point_at_the_target():
+    """With the exact critic and π = p, every token of every possible sample has G_t = exp(v_t): no advantage."""
+    network = tiny.model()
+    score = (tiny.has(A) * (tiny.count(B) * 1.3).exp()).log()
+    a, log_target = tiny.log_probs(network).exp(), tiny.log_probs(network) + score
+
+    def mass(weights, prefix):
+        return sum(weight for ids, weight in zip(ALL, weights, strict=True) if ids[: len(prefix)] == prefix)
+
+    def per_token(function):
+        return torch.tensor([[function(ids, t) if t < len(ids) else 0.0 for t in range(3)] for ids in ALL]).double()
+
+    def conditionals(weights):
+        return per_token(lambda ids, t: (mass(weights, ids[: t + 1]) / mass(weights, ids[:t])).log())
+
+    values = per_token(lambda ids, t: (mass(log_target.exp(), ids[:t]) / mass(a, ids[:t])).log())
+    lengths, possible = padded(ALL, 3)[1], score.isfinite()
+    at_p = log_returns(conditionals(a) - conditionals(log_target.exp()), values, score, lengths, 0.8)
+    mask = (torch.arange(3) < lengths[:, None]) & possible[:, None]
+    assert (at_p - values)[mask].abs().max() < 1e-5
+    # Under any other policy the return is still unbiased for Z, and tokens do differ.
+    other = tiny.log_probs(tiny.model(seed=1)).exp()
+    away = log_returns(conditionals(a) - conditionals(other), values, score, lengths, 0.8)
+    assert (other @ away[:, 0].exp()).item() == pytest.approx(log_target.exp().sum().item(), rel=1e-5)
+    assert (away - values)[mask].abs().max() > 0.5
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_the_window_removes_the_bias_of_a_small_groups_z(size):
+    """E[h(w)] for each completion sets its gradient. The truth is h at the true Z."""
+    q, h = tiny.log_probs(tiny.model()).exp(), pseudo_reward("js")
+    log_weights, normaliser, group = 1.5 * tiny.count(B), Normaliser(), torch.zeros(size, dtype=torch.long)
+    true = h(log_weights - (q @ log_weights.exp()).log())
+    errors = {"own": [], "window": []}
+    for x in torch.multinomial(q, 3000 * size, replacement=True).view(-1, size):
+        own = log_weights[x].logsumexp(0) - math.log(size)
+        window = normaliser(["prompt"], log_weights[x], group, torch.tensor([-math.inf]))
+        for name, log_z in (("own", own), ("window", window)):
+            errors[name].append((h(log_weights[x] - log_z) - true[x]) * (tiny.count(B)[x] - q @ tiny.count(B)))
+    signal = q @ (true * (tiny.count(B) - q @ tiny.count(B)))
+    own, window = (abs(torch.cat(errors[name][200:]).mean() / signal) for name in errors)
+    assert own > 0.15 and window < 0.04
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_chunks_and_checkpointing_leave_the_gradient_alone(tmp_path, lora):
+    adapter = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
+    trainer = displaced(tmp_path, network=tiny.model("llama"), features=HAS, arguments=adapter)
+    prompts = trainer.policy.encode(["a", "b c d a"]) * 4
+    batch = trainer.engine.rescore(trainer.target.draw(prompts, Sampler(trainer.policy), 3), on_policy=True)
+    weights = torch.randn(8)
+    pairs = zip(batch.prompts, batch.completion_ids, strict=True)
+    (-torch.stack([tiny.log_prob(trainer.model, p.ids, ids) for p, ids in pairs]) @ weights.double() / 8).backward()
+    exact, replays = gradient(trainer.model), []
+    batch = replace(batch, advantages=weights[:, None] * batch.mask)
+    layer = next(module for name, module in trainer.model.named_modules() if name.endswith("layers.0.mlp"))
+    layer.register_forward_pre_hook(lambda *_: replays.append(1))
+    for samples, checkpointing in [(8, False), (1, False), (8, True)]:
+        if checkpointing:
+            trainer.model.gradient_checkpointing_enable()
+        trainer.updater.chunk_samples, replays[:] = samples, []
+        trainer.updater.backward(batch, fresh=True)
+        torch.testing.assert_close(gradient(trainer.model), exact, atol=1e-5, rtol=1e-4)
+        assert (len(replays) > 1) == (checkpointing or samples == 1)

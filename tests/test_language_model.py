@@ -1,0 +1,275 @@
+"""Sampling and scoring against the model's own forward pass, on one unpadded sequence at a time."""
+
+import copy
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from scipy.stats import chisquare
+from tiny import BOS, EOS, A, B, C, D
+from tokenizers.processors import TemplateProcessing
+
+from disco_trl import _trl
+from disco_trl.lm.head import Head
+from disco_trl.lm.model import LanguageModel, padded, unpadded
+from disco_trl.lm.network import Shortcuts
+from disco_trl.lm.packing import pack
+
+PROMPTS = [(A,), (BOS, A, EOS, C, D, A, B), (B, C, D)] * 4
+MOE = {"num_experts_per_tok": 2, "num_local_experts": 4}
+FAMILIES = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma2": {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 5.0, "sliding_window": 4},
+    "mistral": {"sliding_window": 5},
+    "cohere": {"logit_scale": 0.5},
+    "granite": {"logits_scaling": 3.0},
+    "mixtral": MOE,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {},
+    "phi": {},
+    "opt": {"pad_token_id": 0},
+    "bloom": {},
+    "t5": {},
+    "bart": {"pad_token_id": 0},
+}
+
+
+def draw(lm, prompts, seed=0, **options):
+    return lm.sample(prompts, lm.uniforms(len(prompts), seed), **options)
+
+
+def oracle(network, prompts, drawn, temperature=1.0):
+    pairs = zip(prompts, unpadded(drawn.ids, drawn.lengths), strict=True)
+    return torch.stack([tiny.log_prob(network, prompt, ids, temperature) for prompt, ids in pairs]).float()
+
+
+def gradient(network):
+    found = torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None])
+    network.zero_grad()
+    return found
+
+
+def with_lora(network, **settings):
+    return get_peft_model(
+        network, LoraConfig(**{"r": 2, "target_modules": "all-linear", "init_lora_weights": False, **settings})
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_samples_scores_and_differentiates_exactly(family):
+    network = tiny.model(family, **FAMILIES[family])
+    if family == "bart":
+        network.final_logits_bias.normal_()
+    lm = tiny.language_model(network, 6, temperature=0.8)
+    drawn = draw(lm, PROMPTS)
+    expected = oracle(network, PROMPTS, drawn, 0.8)
+    assert lm.shortcuts.head and lm.shortcuts.cache
+    torch.testing.assert_close(drawn.log_probs.sum(1), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(lm.score(PROMPTS, drawn.ids, drawn.lengths), drawn.log_probs, atol=1e-4, rtol=0)
+    expected.sum().backward()
+    wanted = gradient(network)
+    for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths):
+        lm.differentiate(chunk, drawn.ids, None, None).sum().backward()
+    torch.testing.assert_close(gradient(network), wanted, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("change", ["head", "share", "cache", "merge", "static", "chunks"])
+def test_each_shortcut_equals_the_plain_path(family, change):
+    lm = tiny.language_model(with_lora(tiny.model(family)), 9)
+    assert lm.shortcuts == Shortcuts(head=True, share=True, cache=True, merge=True)
+    fast = draw(lm, PROMPTS)
+    if change == "chunks":
+        lm.chunk_tokens = 20
+    elif (family, change) != ("t5", "static"):
+        lm.use(replace(lm.shortcuts, **{change: change == "static"}))
+    draw(lm, PROMPTS[1:], seed=1)  # Leaves its state in any buffer that is kept.
+    other = draw(lm, PROMPTS)
+    assert torch.equal(other.ids, fast.ids)
+    torch.testing.assert_close(other.log_probs, fast.log_probs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(lm.score(PROMPTS, fast.ids, fast.lengths), fast.log_probs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("from_decoder", [False, True])
+def test_a_frozen_head_gives_its_gradient_without_logits(from_decoder):
+    network = with_lora(tiny.model("granite", logits_scaling=3.0))
+    lm = tiny.language_model(network, 5, temperature=0.7)
+    drawn = draw(lm, PROMPTS, slopes=True)
+    oracle(network, PROMPTS, drawn, 0.7).sum().backward()
+    wanted, known = gradient(network), (drawn.log_probs, drawn.slopes) if from_decoder else None
+    for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths):
+        lm.differentiate(chunk, drawn.ids, None, known).sum().backward()
+    torch.testing.assert_close(gradient(network), wanted, atol=1e-4, rtol=1e-3)
+
+
+def test_a_head_that_we_do_not_know_falls_back():
+    network = tiny.model(spread=0.02)  # Its logits are so small that the cap shows only on larger ones.
+    network.register_forward_hook(
+        lambda _, __, output: type(output)({**output, "logits": (output.logits / 30).tanh() * 30})
+    )
+    assert not tiny.language_model(network).shortcuts.head
+
+
+def test_the_checkpoints_generation_settings_do_not_leak():
+    network = tiny.model()
+    network.generation_config.update(
+        do_sample=True,
+        temperature=0.1,
+        top_p=0.5,
+        top_k=2,
+        repetition_penalty=3.0,
+        min_length=3,
+        forced_eos_token_id=EOS,
+    )
+    before, expected = copy.deepcopy(network.generation_config), tiny.log_probs(network).exp()
+    drawn = draw(tiny.language_model(network), [(BOS,)] * 40_000)
+    counts = Counter(unpadded(drawn.ids, drawn.lengths))
+    assert expected.sum().item() == pytest.approx(1) and counts.keys() <= set(tiny.ALL)
+    assert chisquare([counts[ids] for ids in tiny.ALL], expected / expected.sum() * 40_000).pvalue > 1e-3
+    assert network.generation_config == before
+
+
+@pytest.mark.parametrize("size", [100, 256, 700])
+def test_a_uniform_model_reaches_every_token(size):
+    drawn = draw(tiny.language_model(tiny.model(vocab_size=size, spread=0.0), 1), [(BOS,)] * 50 * size)
+    assert chisquare(drawn.ids.flatten().bincount(minlength=size)).pvalue > 1e-3 and len(drawn.ids.unique()) == size
+    torch.testing.assert_close(drawn.log_probs, torch.full_like(drawn.log_probs, -math.log(size)))
+
+
+def test_the_extremes_of_the_uniforms_never_draw_a_forbidden_token():
+    logits = torch.full((1, 600), -math.inf).index_fill(1, torch.tensor([300, 310]), 0)
+    uniforms = torch.tensor([[0.0, 0.0], [1 - 2**-53] * 2], dtype=torch.float64)
+    assert sorted(Head(1.0).sample(logits, torch.tensor([0, 0]), uniforms, False)[0].tolist()) == [300, 310]
+
+
+def test_every_eos_id_ends_a_completion_and_is_scored():
+    network = tiny.model()
+    network.generation_config.eos_token_id = [EOS, D]
+    drawn = draw(tiny.language_model(network), [(BOS,)] * 500)
+    assert {(B, D)} <= set(unpadded(drawn.ids, drawn.lengths)) <= set(tiny.completions(stops=(EOS, D)))
+    torch.testing.assert_close(drawn.log_probs.sum(1), oracle(network, [(BOS,)] * 500, drawn), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("pad", ["</s>", "a"])
+def test_masks_come_from_lengths_and_not_from_the_pad_id(pad):
+    network = tiny.model()
+    lm = LanguageModel(network, tiny.tokenizer(pad_token=pad), 3)
+    rows, prompt = [(A, EOS), (A, A, B)], (EOS, A, EOS)
+    scores = lm.score([prompt] * 2, *padded(rows, 3))
+    assert scores[0, 2] == 0 and lm.encode(["</s> a </s>"])[0].ids == prompt
+    torch.testing.assert_close(scores.sum(1).double(), tiny.log_probs(network, prompt, rows), atol=1e-4, rtol=0)
+
+
+def test_ids_beyond_the_tokenizer_are_kept_but_have_no_text():
+    network = tiny.model(vocab_size=16)
+    lm = tiny.language_model(network)
+    drawn = draw(lm, [(BOS,)] * 100)
+    assert drawn.ids.max() > 5 and lm.texts([[A, 14, B]]) == ["a b"]
+    torch.testing.assert_close(drawn.log_probs.sum(1), oracle(network, [(BOS,)] * 100, drawn), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_bfloat16_logits_are_upcast_before_the_softmax(frozen):
+    network = tiny.model(vocab_size=1000, spread=0.0, n_positions=520).bfloat16().requires_grad_(not frozen)
+    scores = tiny.language_model(network, 512).score([(BOS,)], *padded([[A] * 512], 512))
+    assert scores.double().sum().item() == pytest.approx(-3536.77, abs=0.01)
+
+
+def test_centring_the_head_keeps_half_precision_accurate():
+    network = tiny.model("llama").requires_grad_(False)
+    network.lm_head.weight += 30  # A shift that the softmax ignores, like GPT-2's logits near -100.
+    lm = tiny.language_model(network, precision=torch.bfloat16)
+    drawn = draw(lm, PROMPTS)
+    assert not lm.exact and (drawn.log_probs.sum(1) - oracle(network, PROMPTS, drawn)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(("spread", "chosen"), [(0.05, torch.bfloat16), (3.0, None)])
+def test_half_precision_is_used_only_where_its_error_is_small(monkeypatch, spread, chosen):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert tiny.language_model(tiny.model("llama", spread=spread), precision="auto").shortcuts.autocast == chosen
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda: tiny.model("t5", dropout_rate=0.5),
+        lambda: tiny.model("bart", dropout=0.5, attention_dropout=0.5, activation_dropout=0.5, decoder_layerdrop=0.5),
+        lambda: with_lora(tiny.model("llama", attention_dropout=0.5), lora_dropout=0.5),
+    ],
+)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_dropout_never_reaches_a_score(network, checkpointing):
+    network = network()
+    lm = tiny.language_model(network)
+    drawn = draw(lm, PROMPTS)
+    if checkpointing:
+        network.gradient_checkpointing_enable()
+    network.train()
+    assert torch.equal(draw(lm, PROMPTS).ids, drawn.ids)
+    network.train()
+    with lm.differentiable():
+        for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths):
+            found = lm.differentiate(chunk, drawn.ids, None, None)
+            torch.testing.assert_close(found, drawn.log_probs[chunk.sample, chunk.position], atol=1e-4, rtol=0)
+
+
+def test_there_is_exactly_one_bos():
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.chat_template = (
+        "<s> {% for turn in messages %}{{ turn.content }} {% endfor %}{{ 'd' * add_generation_prompt }}"
+    )
+    encode = LanguageModel(tiny.model(), tokenizer, 3).encode
+    found = encode(
+        ["a", "<s> a", "", [{"role": "user", "content": "a"}], {"input_ids": [9, A], "attention_mask": [0, 1]}]
+    )
+    assert [prompt.ids for prompt in found] == [(BOS, A), (BOS, A), (BOS,), (BOS, A, D), (A,)]
+
+
+def test_a_long_prompt_is_refused_or_truncated_as_declared():
+    network, prompt = tiny.model(n_positions=16), "<s> " + "a " * 12 + "b"
+    with pytest.raises(ValueError, match="14 tokens.*room for 12.*max_prompt_length"):
+        tiny.language_model(network, 4).encode([prompt])
+    assert tiny.language_model(network, 4, max_prompt_length=3).encode([prompt])[0].ids == (BOS, A, B)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, "'prompt' or 'input_ids'"),
+        ({"prompt": None}, "not None"),
+        ({"prompt": [{"role": "user", "content": "a"}]}, "no chat template"),
+        ({"input_ids": [6]}, "outside the model's 6"),
+        ({"prompt": "a", "completions": "b"}, "Rename"),
+    ],
+)
+def test_bad_prompts_name_their_fault(row, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        LanguageModel(tiny.model(), tiny.tokenizer(), 3).encode([row])
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1), st.integers(0, 20))
+def test_each_packed_node_sees_exactly_its_own_prefix(sequences, width):
+    rows = pack([()] * len(sequences), sequences, list(map(len, sequences)), width)
+    assert sorted(sample for row in rows for sample in row.paths) == list(range(len(sequences)))
+    for row in rows:
+        for sample, path in row.paths.items():
+            for depth, node in enumerate(path):
+                seen = tuple(row.tokens[j] for j in range(node + 1) if node < row.ends[j])
+                assert seen == sequences[sample][: depth + 1] and row.depths[node] == depth
+
+
+def test_trls_private_names_exist():
+    assert all(callable(getattr(_trl, name)) for name in _trl.__all__)
+    assert hasattr(_trl.BaseTrainer, "_send_telemetry") and hasattr(_trl.vllm_generation(), "sync_weights")
