@@ -28,20 +28,22 @@ CPU["tasks"] = {
 }
 RECIPE = {"per_device_train_batch_size": 256, "token_credit": False, "warm_start": False, "max_recoveries": None}
 RECIPE |= {"adam_beta1": 0.9, "adam_beta2": 0.999, "warmup_steps": 0, "fit_samples": 4096}
+# Processor seconds on a CPU, so that runs can share a machine.
+clock = time.perf_counter if torch.cuda.is_available() else time.process_time
 
 
 class Trace(TrainerCallback):
     """Records (samples, seconds, KL) eight times, with the clock stopped while it measures."""
 
     def __init__(self, trainer, truth):
-        self.trainer, self.truth, self.points, self.start = trainer, truth, [], time.perf_counter()
+        self.trainer, self.truth, self.points, self.start = trainer, truth, [], clock()
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step % max(1, state.max_steps // 8) == 0 or state.global_step == state.max_steps:
-            seconds = time.perf_counter() - self.start
+            seconds = clock() - self.start
             kl = self.truth.kl(self.trainer.policy)
             self.points.append([state.global_step * args.per_device_train_batch_size, seconds, kl])
-            self.start = time.perf_counter() - seconds
+            self.start = clock() - seconds
             # A rate that is twice as far as it began, halfway through, is not going to be the best.
             control.should_training_stop |= 2 * state.global_step >= state.max_steps and kl > 2 * self.truth.kl_p_a
 

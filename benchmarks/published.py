@@ -11,10 +11,10 @@ from disco_trl import scorers
 from disco_trl.target.tables import Table
 
 TOPICS = {
-    "art": "art arts artist painter painting music musician singer song songs album band film films movie actor actress "
-    "writer author book books novel poet poetry theatre theater dance",
-    "science": "science scientist scientific research researcher physics chemistry biology mathematics medicine medical "
-    "engineer engineering professor university college study studies studied theory laboratory",
+    "art": "art arts artist painter painting music musician singer song songs album band film films movie actor "
+    "actress writer author book books novel poet poetry theatre theater dance",
+    "science": "science scientist scientific research researcher physics chemistry biology mathematics medicine "
+    "medical engineer engineering professor university college study studies studied theory laboratory",
     "business": "business businessman company companies firm bank industry market marketing sales manager management "
     "director executive ceo president founder owner money job work worked working career",
     "sports": "sport sports football soccer baseball basketball hockey tennis golf cricket player players team teams "

@@ -42,7 +42,6 @@ fit = trainer.fit().groups[""]
 gain = mean(
     corpus_features(trainer.target, held_out) @ torch.tensor(list(fit.lambdas.values())).double() - fit.log_z[0]
 )
-print(
-    f"Predicted gain: {gap.gap:.3f} ± {gap.stderr:.3f} nats. On {len(held_out)} held-out sentences: {gain.value:.3f} ± {gain.stderr:.3f}."
-)
+print(f"Predicted gain: {gap.gap:.3f} ± {gap.stderr:.3f} nats.")
+print(f"On {len(held_out)} held-out sentences: {gain.value:.3f} ± {gain.stderr:.3f}.")
 train_and_compare(trainer)

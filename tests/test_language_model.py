@@ -194,10 +194,13 @@ def test_centring_the_head_keeps_half_precision_accurate():
     assert not lm.exact and (drawn.log_probs.sum(1) - oracle(network, PROMPTS, drawn)).abs().max() < 0.1
 
 
-@pytest.mark.parametrize(("spread", "chosen"), [(0.05, torch.bfloat16), (3.0, None)])
+@pytest.mark.parametrize(("spread", "chosen"), [(0.05, torch.bfloat16), (1.0, None)])
 def test_half_precision_is_used_only_where_its_error_is_small(monkeypatch, spread, chosen):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    assert tiny.language_model(tiny.model("llama", spread=spread), precision="auto").shortcuts.autocast == chosen
+    assert (
+        tiny.language_model(tiny.model("llama", vocab_size=500, spread=spread), precision="auto").shortcuts.autocast
+        == chosen
+    )
 
 
 @pytest.mark.parametrize(

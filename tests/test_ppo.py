@@ -48,18 +48,18 @@ def head_score(ids):
     return network.score(network.transformer(torch.tensor([ids])).last_hidden_state)[0, -1].item()
 
 
-@pytest.mark.parametrize(("batch", "steps", "rate"), [(64, 80, 1e-3), (1, 600, 3e-4)])
+@pytest.mark.parametrize(("batch", "steps", "rate"), [(64, 80, 1e-3), (1, 600, 1e-4)])
 def test_the_trainer_front_reaches_the_rlhf_optimum(tmp_path, batch, steps, rate):
     sizes = {"per_device_train_batch_size": batch, "total_episodes": batch * steps, "num_ppo_epochs": 1 + (batch > 1)}
-    trainer = trainer_style(tmp_path, **sizes, learning_rate=rate, kl_coef=0.5, stop_token="eos", logging_steps=steps)
+    trainer = trainer_style(tmp_path, **sizes, learning_rate=rate, kl_coef=0.2, stop_token="eos", logging_steps=steps)
     trainer.train()
     reward = torch.tensor([head_score([C, A, *ids]) for ids in tiny.ALL])
     log_a, log_pi = (tiny.log_probs(network, (C, A), temperature=0.7) for network in (tiny.model(), trainer.model))
-    log_p = (log_a + reward / 0.5).log_softmax(0)
+    log_p = (log_a + reward / 0.2).log_softmax(0)
     assert tiny.kl(log_pi, log_p) < (0.05 if batch > 1 else 0.2) * tiny.kl(log_a, log_p)
     log = trainer.state.log_history[0]
     assert log["episode"] == batch * steps and trainer.state.global_step == steps
-    assert log["objective/rlhf_reward"] == pytest.approx(log["objective/scores"] - 0.5 * log["objective/kl"])
+    assert log["objective/rlhf_reward"] == pytest.approx(log["objective/scores"] - 0.2 * log["objective/kl"])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def weights(trainer):
 
 
 @pytest.mark.parametrize(
-    ("family", "batch", "steps", "rate"), [("gpt2", 64, 90, 1e-3), ("t5", 64, 90, 2e-3), ("gpt2", 1, 600, 3e-4)]
+    ("family", "batch", "steps", "rate"), [("gpt2", 64, 90, 1e-3), ("t5", 64, 120, 5e-3), ("gpt2", 1, 600, 3e-4)]
 )
 def test_the_loop_front_reaches_the_rlhf_optimum(family, batch, steps, rate):
     trainer = loop(family, batch_size=batch, init_kl_coef=0.5, adap_kl_ctrl=False, learning_rate=rate)
@@ -165,7 +165,7 @@ UNTIDY = {
     "whole output": lambda query, output: (query, output),
     "batch dimension": lambda query, output: (query[None], output[None, len(query) :]),
     "plain lists": lambda query, output: (query.tolist(), output[len(query) :].tolist()),
-    "padded response": lambda query, output: (query, right_padded(output[len(query) :], 5)),
+    "padded response": lambda query, output: (query, right_padded(output[len(query) :], 3)),
     "left-padded query": lambda query, output: (right_padded(query.flip(0), 5).flip(0), output[len(query) :]),
     "right-padded query": lambda query, output: (right_padded(query, 5), output[len(query) :]),
 }
@@ -276,4 +276,4 @@ def test_shared_layers_are_frozen_and_stored_once():
         ppo_loop.PPOConfig(batch_size=2, learning_rate=0.01), model, reference, tiny.tokenizer()
     )
     trainer.step([[BOS]] * 2, [[A], [B]], [1, 0])
-    assert torch.equal(tiny.log_probs(reference.pretrained_model), tiny.log_probs(tiny.model()))
+    assert all(map(torch.equal, reference.pretrained_model.parameters(), tiny.model().parameters()))

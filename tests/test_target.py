@@ -28,7 +28,7 @@ def close(estimate, stderr, exact):
 
 @pytest.mark.parametrize(
     "proposal",
-    [None, Proposal(temperature=2.0), Proposal(prompt="c {prompt}"), Proposal(tiny.model(seed=1))],
+    [None, Proposal(temperature=2.0), Proposal(prompt="c {prompt}"), Proposal(tiny.model(seed=1, spread=0.05))],
     ids=["base", "tempered", "prompted", "separate"],
 )
 def test_lambda_and_z_match_enumeration_under_any_proposal(proposal):
@@ -172,7 +172,7 @@ def saved(tmp_path):
     declared = {"moments": {"b": (0.6, None), "mine": 0.1}, "constraints": ~HAS["c"], "moments_by": "prompt"}
     fitted = Target(
         str(tmp_path / "base"),
-        features={**HAS, "mine": scorers.lift(len)} | {"mine": SIGNED},
+        features={**HAS, "mine": SIGNED},
         max_completion_length=3,
         **declared,
     )
@@ -185,7 +185,8 @@ def test_a_saved_target_scores_alike_in_another_process(saved, tmp_path):
     script = (
         "import sys; from disco_trl import Target, scorers\n"
         "mine = scorers.lift(lambda text: text.count('a') - 2.5 * text.count('b'))\n"
-        "print(Target.from_pretrained(sys.argv[1], scorers={'mine': mine}).log_score('b', ['a b', 'd', 'b b a']).tolist())"
+        "target = Target.from_pretrained(sys.argv[1], scorers={'mine': mine})\n"
+        "print(target.log_score('b', ['a b', 'd', 'b b a']).tolist())"
     )
     output = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True).stdout
     assert json.loads(output.splitlines()[-1]) == pytest.approx(saved.log_score("b", ["a b", "d", "b b a"]).tolist())

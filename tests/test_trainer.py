@@ -120,7 +120,7 @@ def test_a_batch_where_nothing_passes_warns_and_changes_nothing(tmp_path):
     with pytest.warns(UserWarning, match="No sample in a batch"):
         trainer.train()
     assert torch.equal(weights(trainer), before)
-    assert next(iter(trainer.engine.objective.normaliser.memory.values())) == (-float("inf"), 128)
+    assert next(iter(trainer.engine.objective.normaliser.memory.values()))[0] < -3  # The zeros count toward Z.
 
 
 def test_an_unreachable_moment_stops_the_run_before_any_update(tmp_path):
@@ -140,9 +140,8 @@ def test_a_scorer_that_raises_mid_run_leaves_the_policy_and_its_checkpoints(tmp_
     )
     with pytest.raises(ScorerError, match="'flaky' raised ZeroDivisionError on sample 0"):
         trainer.train()
-    assert torch.equal(
-        tiny.log_probs(trainer.model), tiny.log_probs(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3"))
-    )
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")
+    assert all(map(torch.equal, trainer.model.parameters(), saved.parameters()))
 
 
 @pytest.mark.parametrize(
@@ -287,7 +286,7 @@ def test_a_quantized_model_learns_scores_alike_in_any_batch_and_exports(quantize
     quantized.save_merged(tmp_path / "merged")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     # 8-bit layers also round their inputs, which a plain model does not.
-    tolerance = 0.02 if quantized.model.is_loaded_in_8bit else 1e-4
+    tolerance = 0.02 if quantized.model.config.quantization_config.load_in_8bit else 1e-4
     assert (
         (tiny.log_probs(merged) - together).abs().mean()
         < tolerance

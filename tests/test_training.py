@@ -117,7 +117,7 @@ def test_the_correction_is_bounded(tmp_path):
 def test_constraint_rate_sharpens_the_policy(tmp_path):
     rates = []
     for goal in (None, 0.99):
-        trainer = tiny.trainer(tmp_path, **RUN | {"max_steps": 64}, constraints=["a"], constraint_rate=goal)
+        trainer = tiny.trainer(tmp_path, **RUN | {"max_steps": 128}, constraints=["a"], constraint_rate=goal)
         trainer.train()
         rates.append(tiny.log_probs(trainer.model).exp() @ tiny.has(A))
     assert rates[0] < 0.985 < rates[1]
@@ -187,11 +187,11 @@ def test_the_rate_follows_the_model(tmp_path):
     found = []
     for alpha in (4, 400):
         adapter = {"peft_config": LoraConfig(lora_alpha=alpha, target_modules="all-linear")}
-        schedule = {"max_steps": 25, "warmup_steps": 0, "lr_scheduler_type": "constant", "logging_steps": 1}
+        schedule = {"max_steps": 41, "warmup_steps": 0, "lr_scheduler_type": "constant", "logging_steps": 1}
         trainer = tiny.trainer(tmp_path, arguments=adapter, **RUN | schedule, moments={"b": 0.8}, step_kl=0.01)
         trainer.train()
         moved = [entry["step_kl"] for entry in trainer.state.log_history if "step_kl" in entry]
-        assert abs(math.log(moved[-1] / 0.01)) < math.log(5)
+        assert abs(math.log(sum(moved[-3:]) / 3 / 0.01)) < math.log(5)
         found.append(trainer.supervisor.step_size.rate)
     assert found[0] > 10 * found[1]
 

@@ -107,17 +107,14 @@ def _json(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
 
 def _table(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
     """The header is the first row that names a main column. It also shows which separator the file uses."""
+    csv.field_size_limit(1 << 30)
     lines, wanted = io.StringIO(read_text(path)).readlines(), {name.casefold() for name in main}
-    headers = [
-        (number, separator, cells)
+    candidates = (
+        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
         for number, line in enumerate(lines[:_TITLE_ROWS])
         for separator in _SEPARATORS
-        if wanted
-        & {
-            cell.strip().casefold()
-            for cell in (cells := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        }
-    ]
+    )
+    headers = [found for found in candidates if wanted & {cell.strip().casefold() for cell in found[2]}]
     if not headers:
         first = next((line.strip()[:80] for line in lines if line.strip()), "")
         raise ValueError(f"{path} has no header row with a column {main[0]!r}. It starts with {first!r}.")
@@ -125,7 +122,6 @@ def _table(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
     # With one column there is no separator, and a comma is part of the text.
     separator = separator if len(header) > 1 else "\x1f"
     _spelled(header, main, path)
-    csv.field_size_limit(1 << 30)
     reader = csv.reader(islice(lines, top + 1, None), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils.integrations import dequantize_module_weight
+from peft.utils.integrations import dequantize_bnb_weight
 from transformers.pytorch_utils import Conv1D
 
 
@@ -23,7 +23,10 @@ def merged_model(model: Any, dtype: torch.dtype) -> Any:
         source = base.get_submodule(parent)
         source = getattr(source, "original_module", source)
         source = source.get_base_layer() if hasattr(source, "get_base_layer") else source
-        value = dequantize_module_weight(source) if attribute == "weight" else getattr(source, attribute)
+        value = getattr(source, attribute)
+        # Not PEFT's `dequantize_module_weight`: on a CPU it breaks the 8-bit layer that it reads.
+        if type(value).__name__ in ("Params4bit", "Int8Params"):
+            value = dequantize_bnb_weight(value, getattr(source, "state", None))
         # bitsandbytes turns GPT-2's Conv1D into a Linear, whose weight is the transpose.
         transposed = isinstance(dense.get_submodule(parent), Conv1D) and not isinstance(source, Conv1D)
         tensor.copy_(value.detach().t() if transposed else value.detach())

@@ -84,6 +84,8 @@ def make_exact(model: Any) -> None:
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack 4-bit weights into a layout that gives wrong gradients.
             module.support_avx512bf16_for_cpu = False
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                raise ValueError("This 4-bit model has run on the CPU, which repacked its weights. Load it afresh.")
         if hasattr(getattr(module, "state", None), "threshold"):
             # 8-bit outlier columns are chosen over the whole batch, which ties a score to its neighbours.
             module.state.threshold = 0.0

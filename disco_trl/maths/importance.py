@@ -1,7 +1,8 @@
 """Importance-sampling estimates, normalised per prompt and averaged over prompts.
 
 Arguments are `(samples,)`. `group` is each sample's prompt and `log_weights` is log P − log q for samples from q,
-`-inf` where a constraint fails. Standard errors come from the delta method, or if the prompts are a sample, from their spread.
+`-inf` where a constraint fails. Standard errors come from the delta method or, if the prompts are a sample,
+from their spread.
 """
 
 import math

@@ -19,8 +19,8 @@ _TRAINER_ONLY = (
 )
 
 
-def _keywords() -> Any:
-    return field(default_factory=dict, metadata={"type": json.loads})
+# A dict, or on the command line its JSON.
+Keywords = dict | str
 
 
 @name_other_generation(_TRAINER_ONLY, "Trainer-style", "disco_trl.ppo")
@@ -36,11 +36,11 @@ class PPOConfig:
     query_dataset: str = "stanfordnlp/imdb"
     reward_model: str = "sentiment-analysis:lvwerra/distilbert-imdb"
     remove_unused_columns: bool = True
-    tracker_kwargs: dict = _keywords()
-    accelerator_kwargs: dict = _keywords()
-    project_kwargs: dict = _keywords()
+    tracker_kwargs: Keywords = field(default_factory=dict)
+    accelerator_kwargs: Keywords = field(default_factory=dict)
+    project_kwargs: Keywords = field(default_factory=dict)
     tracker_project_name: str = "trl"
-    push_to_hub_if_best_kwargs: dict = _keywords()
+    push_to_hub_if_best_kwargs: Keywords = field(default_factory=dict)
     steps: int = 20000
     learning_rate: float = 1.41e-5
     adap_kl_ctrl: bool = True
@@ -79,6 +79,9 @@ class PPOConfig:
     dataset_num_proc: int | None = None
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("_kwargs") and isinstance(value, str):
+                setattr(self, name, json.loads(value))
         check_objective("init_kl_coef", self.init_kl_coef, self.gamma)
         if self.kl_penalty not in ("kl", "full"):
             raise ValueError(f"kl_penalty={self.kl_penalty!r} is another objective than RLHF's. Use 'kl' or 'full'.")

@@ -15,7 +15,7 @@ from .generation import Settings
 
 logger = logging.getLogger(__name__)
 
-_REMEMBERED = 65_536
+_REMEMBERED = 8192
 
 
 def refuse(message: str) -> NoReturn:
@@ -76,16 +76,19 @@ class Ledger:
     def match(self, queries: list[Ids], responses: list[Ids]) -> list[tuple[Ids, int, int, Settings | None]]:
         """For each pair: the context, where the sampled tokens start and stop in the response, and their settings."""
         by_query: dict[Ids, list[Generated]] = {}
-        for entry in reversed(self.generated):
-            for query in {entry.query, entry.context}:
-                by_query.setdefault(query, []).append(entry)
+        newest = list(reversed(self.generated))
+        # Scripts nearly always return the latest outputs in order, which settles any that could match two ways.
+        for entry in [*reversed(newest[: len(queries)]), *newest[len(queries) :]]:
+            by_query.setdefault(entry.context, []).append(entry)
+            if entry.query != entry.context:
+                by_query.setdefault(entry.query, []).append(entry)
         network = self.lm.network
         echoed = all(len(r) > len(q) > 1 and r[: len(q)] == q for q, r in zip(queries, responses, strict=True))
         found = []
         for index, (query, context, response) in enumerate(
             zip(queries, self.contexts(queries), responses, strict=True)
         ):
-            known = self._known(by_query.get(query, []), response, index)
+            known = self._known(by_query.get(query) or by_query.get(context, []), response, index)
             if known is None:
                 self.report(
                     "Some responses did not come from generate(). They are assumed to be samples of the policy."
@@ -101,13 +104,14 @@ class Ledger:
         return found
 
     def _known(self, entries: list[Generated], response: Ids, index: int) -> tuple[Ids, int, int, Settings] | None:
-        for entry in entries:
+        for position, entry in enumerate(entries):
             # `output[-n:]` reaches back into the query when generation stopped before n tokens.
             for start in range(min(len(entry.lead), len(response) - 1) + 1):
                 own = response[start : start + len(entry.response)]
                 lead = entry.lead[len(entry.lead) - start :]
                 padding = set(response[start + len(own) :]) <= {self.pad, *entry.settings.stop_ids}
                 if response[:start] == lead and own == entry.response and padding:
+                    entries.append(entries.pop(position))
                     return entry.context, start, start + len(own), entry.settings
         for entry in entries:
             if response and response == entry.response[: len(response)]:
@@ -115,7 +119,7 @@ class Ledger:
         for entry in entries:
             if len(response) >= 4 and response == entry.response[-len(response) :]:
                 refuse(
-                    f"Response {index} lacks the first {len(entry.response) - len(response)} tokens that were generated "
+                    f"Response {index} lacks the first {len(entry.response) - len(response)} tokens generated "
                     "for its query, so it is not a sample. Slice with output[len(query):], or pass return_prompt=False."
                 )
         return None

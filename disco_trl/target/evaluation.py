@@ -140,7 +140,7 @@ def distinct(completions: list[list[int]], n: int) -> Estimate:
 
 
 def spread_over(target: Target, dataset: Any, samples: int, distinct: int, seed: int = 0) -> tuple[list[Prompt], bool]:
-    """`samples` prompts or just over: about `distinct` of the dataset's, equally often. Also whether any are left out."""
+    """`samples` prompts or just over: about `distinct` of the dataset's, equally often. Also whether some are not."""
     groups, sampled = select_prompts(target, dataset, max(1, distinct), seed)
     prompts = [prompt for own in groups.values() for prompt in own]
     return [prompt for prompt in prompts for _ in range(math.ceil(samples / len(prompts)))], sampled

@@ -63,7 +63,7 @@ class GDCConfig(BaseConfig):
     num_mini_batches: int = option(1, "Updates in each pass.")
     epsilon: float = option(0.2, "Clips the probability ratio when samples are reused.")
     step_kl: float = option(
-        0.05, "Without a learning_rate: how far an update at the peak rate moves the policy, in nats."
+        0.1, "Without a learning_rate: how far an update at the peak rate moves the policy, in nats."
     )
     max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
     stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")

@@ -9,7 +9,7 @@ from ..lm.model import SKETCH
 from ..target.rollout import Rollout
 from .state import Stateful
 
-_WIDTH, _STEPS, _STATES = 128, 6, 0.5
+_WIDTH, _STEPS, _BATCH, _MEMORY = 128, 8, 1024, 12_288
 
 
 class TokenEvidence(Stateful):
@@ -52,7 +52,7 @@ class TokenEvidence(Stateful):
 class Critic(Stateful):
     """An MLP of the reference's state, the evidence so far, the position and the current λ."""
 
-    saved = ("evidence", "net", "optimizer", "updates")
+    saved = ("evidence", "net", "optimizer", "updates", "memory")
 
     def __init__(self, vocabulary: int, scorers: int, moments: int, seed: int) -> None:
         self.evidence = TokenEvidence(vocabulary, scorers)
@@ -65,13 +65,14 @@ class Critic(Stateful):
             nn.init.zeros_(unused)
         self.optimizer = torch.optim.AdamW(self.net.parameters(), 3e-3, weight_decay=0.1, fused=True)
         self.updates = 0
+        self.memory: list[Tensor] = []
 
-    def inputs(self, batch: Rollout, tilts: Tensor, cap: int) -> Tensor:
-        """`tilts` is each sample's standardised λ, padded to the number of declared moments."""
+    def inputs(self, batch: Rollout, tilts: Tensor, cap: int, trust: float) -> Tensor:
+        """`tilts` is each sample's λ + ν, padded to the number of declared moments. `trust` scales the states."""
         samples, tokens = batch.ids.shape
         position = torch.arange(tokens)
         clock = torch.stack([2 * position / cap - 1, 2 / (cap - position).clamp(min=1), position == 0], 1)
-        states = torch.zeros(samples, tokens, SKETCH) if batch.states is None else batch.states * _STATES
+        states = torch.zeros(samples, tokens, SKETCH) if batch.states is None else batch.states * trust / 2
         fixed = torch.cat([states[:, 0], (tilts / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
         evidence = self.evidence.before_each_token(batch.ids)
         return torch.cat([states, fixed, evidence, clock.expand(samples, -1, -1)], 2)
@@ -80,23 +81,31 @@ class Critic(Stateful):
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.net(inputs)[..., 0].double()
 
-    def learn(
-        self, inputs: Tensor, targets: Tensor, floor: float | None, weights: Tensor | None = None, steps: int = 0
-    ) -> None:
-        """Move the outputs toward the mean of `targets` or, given a `floor`, toward the log of their mean exponential."""
-        stride = math.ceil(len(inputs) / 2048)
-        weights = torch.ones(len(inputs)) if weights is None else weights / weights.mean()
+    def remember(self, inputs: Tensor, targets: Tensor, keep: int, heavy: bool) -> None:
+        """Add about `keep` of these tokens to the memory. If `heavy`, large targets are favoured, and weigh less."""
+        chance = torch.full((len(targets),), 1 / len(targets), dtype=torch.float64)
+        if heavy and targets.isfinite().any():
+            chance = (chance + (targets / 2).softmax(0)) / 2
+        chance = (chance * keep).clamp(max=1)
+        kept = torch.rand(len(chance), generator=torch.Generator().manual_seed(self.updates)) < chance
+        new = inputs[kept], targets[kept].float(), (1 / chance[kept]).float()
+        self.memory = [torch.cat(parts)[-_MEMORY:] for parts in zip(*filter(None, (self.memory, new)), strict=True)]
+
+    def learn(self, level: float, spread: float | None, prior: float = 0.0, steps: int = _STEPS) -> None:
+        """Fit the remembered targets less `level`: their log-mean-exp or, given their `spread`, their scaled mean.
+
+        One batch rarely holds a success for each kind of prefix, and Adam on batch after batch would undervalue the
+        kinds that succeed least. The memory holds enough of them.
+        """
+        inputs, targets, weights = self.memory
+        generator = torch.Generator().manual_seed(self.updates)
         with torch.enable_grad():
-            for step in range(steps or _STEPS):
-                rows = slice(step % stride, None, stride)
+            for _ in range(steps):
+                rows = torch.randperm(len(inputs), generator=generator)[:_BATCH]
                 outputs = self.net(inputs[rows])[:, 0]
-                errors = (targets[rows] - outputs.detach()).float()
-                if floor is None:
-                    pull = errors.clamp(-5, 5)
-                else:
-                    pull = ((errors.exp() - 1) * weights[rows]).clamp(max=100)
-                    # While nothing passes, every pull is downward, without end.
-                    pull = torch.where(outputs < floor, pull.clamp(min=0.1), pull)
+                errors = (targets[rows] - level) / (spread or 1) - outputs.detach()
+                pull = errors.clamp(-5, 5) if spread else errors.exp() + prior * (-outputs.detach()).exp() - 1
+                pull = (pull * weights[rows] / weights.mean()).clamp(max=100)
                 (-(pull * outputs).mean()).backward()
                 self.optimizer.step()
                 self.optimizer.zero_grad()

@@ -42,6 +42,8 @@ class Objective(Stateful):
         self.correction, self.sharpening = MomentCorrection(target), Sharpening(constraint_rate or 0.0)
         self.baseline: float | None = None
         self.power: float | None = None
+        # How many of the last batch's samples, in effect, showed the way toward p.
+        self.informative = math.inf
         self.check()
 
     def check(self) -> None:
@@ -92,6 +94,8 @@ class Objective(Stateful):
         if self.sharpening.share:
             sharp = credited(pseudo_reward(Sharpening.ALPHA), 1 / Sharpening.ALPHA)
             tokens = tokens.lerp(sharp, self.sharpening.share)
+        rewards = ratio * (self.h(log_w) - self.h(log_w.new_full((1,), -math.inf))).nan_to_num(posinf=1)
+        self.informative = float(rewards.sum() ** 2 / rewards.square().sum()) if rewards.any() else 0.0
         self.baseline = blend(self.baseline, float((ratio * self.h(log_w)).mean()), 0.1)
         # A window full of the prompt's own samples has no use for a guess.
         if self.token_credit or group_sum(torch.ones(len(batch)), group).min() < 128:

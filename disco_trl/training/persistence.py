@@ -38,7 +38,7 @@ class PersistentTrainer(BaseTrainer):
         self._generation = copy.deepcopy(model.generation_config)
 
     def restore_settings(self) -> None:
-        """`Trainer` rewrites the model's special tokens and turns its cache off. Only the temperature is ours to set."""
+        """`Trainer` rewrites the model's special tokens and turns its cache off. We set only the temperature."""
         base = self.policy.network.base
         for name, value in self._settings.items():
             setattr(base.config.get_text_config(), name, value)

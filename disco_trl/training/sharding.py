@@ -1,4 +1,4 @@
-"""What FSDP2 and DeepSpeed change: their weights must be gathered before processes may run unequal numbers of passes."""
+"""Gather the weights that FSDP2 or DeepSpeed has sharded, so that processes may run unequal numbers of passes."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -99,7 +99,7 @@ class Sharpening(Stateful):
         self.goal, self.share = goal, 0.0
 
     def update(self, rate: float, step: int, steps: int) -> None:
-        if step >= steps / 8:
+        if step >= steps / 4:
             # On the scale of failures, so that 90% is as far from 95% as 98% is from 99%.
             error = min(((1 - rate) - 0.8 * (1 - self.goal)) / (1 - self.goal), 2.0)
-            self.share = min(max(self.share + min(4 / steps, 0.1) * error, 0.0), 1.0)
+            self.share = min(max(self.share + min(2 / steps, 0.05) * error, 0.0), 1.0)

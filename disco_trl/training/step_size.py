@@ -10,7 +10,7 @@ from ..target.rollout import Rollout
 from ..target.world import World
 from .state import Stateful
 
-_PROBE_TOKENS, _EVERY, _SEARCH_STEPS = 256, 8, 6
+_PROBE_TOKENS, _EVERY, _SEARCH_STEPS = 192, 6, 6
 _LOWEST, _HIGHEST = 1e-8, 3e-2
 
 

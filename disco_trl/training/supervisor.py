@@ -13,6 +13,8 @@ from .step_size import StepSize, scale_rate
 from .warm_start import forget
 from .watch import Watch
 
+_INFORMATIVE, _LEAST = 8, 0.5
+
 
 class Supervisor(Stateful):
     saved = ("engine", "step_size", "watch", "refit")
@@ -21,7 +23,7 @@ class Supervisor(Stateful):
         self.engine, self.args, self.find_rate, self.can_restore = engine, args, find_rate, can_restore
         self.step_size = StepSize(engine.policy, engine.target.world, args.step_kl, args.learning_rate or 0.0)
         self.watch, self.refit = Watch(engine.target), Refit(engine.target)
-        self.should_stop = False
+        self.should_stop, self._damping = False, 1.0
 
     def admit(self, batch: Rollout, step: int, steps: int, optimizer: Any, scheduler: Any) -> bool:
         """Whether to learn from this batch. If the policy that drew it has diverged, it is rolled back instead."""
@@ -29,7 +31,7 @@ class Supervisor(Stateful):
         if engine.sampler.lm is engine.policy or engine.lagged:
             parameters = [p for p in engine.policy.network.model.parameters() if p.requires_grad]
             keep = args.max_recoveries is not None and self.can_restore
-            problem = self.watch.observe(batch, step, parameters if keep else [])
+            problem = self.watch.observe(batch, step, parameters if keep else [], 8 * engine.objective.sharpening.share)
             if problem and args.max_recoveries is not None:
                 self._recover(f"At step {step} the policy was diverging: {problem}.", parameters, optimizer, scheduler)
                 return False
@@ -37,14 +39,19 @@ class Supervisor(Stateful):
         if self.refit.observe(batch, step, steps):
             self.watch.best, self.watch.distance = math.inf, None
         if self.find_rate:
+            # Adam takes a full step even on one lucky sample, and the policy then learns that sample by heart.
+            self._damping = min(max(engine.objective.informative / min(_INFORMATIVE, len(batch) / 4), _LEAST), 1.0)
+            scale_rate(optimizer, scheduler, self._damping)
             self.step_size.before(batch, step, optimizer.param_groups[0]["lr"])
         return True
 
     def after_update(self, optimizer: Any, scheduler: Any) -> dict[str, float]:
-        if not self.find_rate or (measured := self.step_size.after()) is None:
+        if not self.find_rate:
             return {}
-        scale_rate(optimizer, scheduler, measured[0])
-        return {"step_kl": measured[1]}
+        factor, moved = self.step_size.after() or (1.0, None)
+        scale_rate(optimizer, scheduler, factor / self._damping)
+        self._damping = 1.0
+        return {} if moved is None else {"step_kl": moved}
 
     def _recover(self, problem: str, parameters: list, optimizer: Any, scheduler: Any) -> None:
         if not self.can_restore:
@@ -52,11 +59,12 @@ class Supervisor(Stateful):
         self.watch.restore(parameters)
         self.should_stop = self.watch.recoveries > (self.args.max_recoveries or 0)
         forget(optimizer)
-        scale_rate(optimizer, scheduler, 1 / 3)
-        self.step_size.rate /= 3
-        self.step_size.goal /= 9
+        scale_rate(optimizer, scheduler, 1 / 2)
+        self.step_size.rate /= 2
+        self.step_size.goal /= 4
         objective = self.engine.objective
-        objective.token_credit, objective.power = False, None
+        objective.token_credit &= self.watch.recoveries < 2
+        objective.power = None
         objective.correction.integrals, objective.correction.errors, objective.normaliser.memory = {}, {}, {}
-        action = "Training stops there" if self.should_stop else "Training goes on at a third of the rate"
+        action = "Training stops there" if self.should_stop else "Training goes on at half the rate"
         warnings.warn(f"{problem} It is back at its last good weights. {action}.", stacklevel=2)

@@ -35,8 +35,8 @@ class Watch(Stateful):
         self.recoveries = 0
         self.history: list[tuple[float, list[float]]] = []
 
-    def observe(self, batch: Rollout, step: int, parameters: list[Any]) -> str | None:
-        """What is wrong with the policy that drew `batch`, if anything."""
+    def observe(self, batch: Rollout, step: int, parameters: list[Any], slack: float) -> str | None:
+        """What is wrong with the policy that drew `batch`, if anything. `slack` is distance that was asked for."""
         target = self.target
         log_ratio = total(batch.log_pi) - total(batch.log_a)
         score = target.reward(batch) / target.beta + (
@@ -56,7 +56,7 @@ class Watch(Stateful):
 
         # Under constraints the distance starts below zero, and rightly rises to it.
         level = max(self.best, 0.0) if target.required else self.best
-        margin = 4 + 0.05 * float(batch.lengths.double().mean()) + 2 * jitter
+        margin = 4 + 0.05 * float(batch.lengths.double().mean()) + 2 * jitter + slack
         if step >= 4 and self.distance > level + margin:
             return f"its distance from the target rose by {self.distance - level:.1f} nats"
         if self.best_ess >= 8 and self.ess < self.best_ess / 16 and self.distance > level + margin / 2:
@@ -76,7 +76,7 @@ class Watch(Stateful):
         self.distance, self.last, self.ess, self.history = None, None, None, []
 
     def settled(self, tolerance: float) -> bool:
-        """Whether the moments are within tolerance, and KL(p‖π) fell by no more than its noise since the last window."""
+        """Whether the moments are within tolerance, and KL(p‖π) has lately fallen by no more than its noise."""
         if len(self.history) < 2 * _WINDOW:
             return False
         earlier, later = (mean(half) for half in torch.tensor([kl for kl, _ in self.history]).chunk(2))

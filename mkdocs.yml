@@ -1,0 +1,38 @@
+site_name: disco_trl
+theme:
+  name: material
+  font: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: {show_root_heading: true, show_root_full_path: false, show_source: false, heading_level: 3}
+markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
+validation: {anchors: warn, omitted_files: warn}
+nav:
+  - Quick start: index.md
+  - Concepts: concepts.md
+  - How to:
+      - Scorers: scorers.md
+      - Constraints: constraints.md
+      - Moments: moments.md
+      - Choose a divergence: divergences.md
+      - RLHF: rlhf.md
+      - Migrate from PPOTrainer: migration.md
+      - Sample and audit: sampling.md
+      - Corpora: corpora.md
+      - Large models: large-models.md
+      - Save, resume and publish: hub.md
+      - Command line: command-line.md
+  - Reference:
+      - API: api.md
+      - Logged metrics: metrics.md
+      - Limits: limits.md
+      - Troubleshooting: troubleshooting.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+hooks: [docs/settings_table.py]
+exclude_docs: |
+  *.py
+  __pycache__/

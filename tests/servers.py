@@ -1,0 +1,74 @@
+"""Stand-ins on the loopback interface for two remote services: the Hub and a vLLM server."""
+
+import base64
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+COMMIT = "a" * 40
+
+
+@contextmanager
+def serving(answer):
+    """`answer(path, body)` returns JSON data, bytes, or None for a missing file."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def reply(self):
+            found = answer(
+                unquote(urlparse(self.path).path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            )
+            data = found if isinstance(found, bytes) else json.dumps(found).encode()
+            self.send_response(404 if found is None else 200)
+            headers = {"Content-Length": len(data), "ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT}
+            for name, value in (headers | ({"X-Error-Code": "EntryNotFound"} if found is None else {})).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(data)
+
+        do_GET = do_HEAD = do_POST = reply
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class Hub:
+    def __init__(self):
+        self.repositories, self.paths, self.url = {}, [], None
+
+    def __call__(self, path, body):
+        self.paths.append(path)
+        parts = path.strip("/").split("/")
+        if path == "/api/repos/create":
+            return {"url": f"{self.url}/user/{json.loads(body)['name']}"}
+        if parts[0] != "api":
+            return self.repositories.get("/".join(parts[:2]), {}).get("/".join(parts[4:]))
+        if parts[1] != "models":
+            return {}
+        name, action = "/".join(parts[2:4]), "".join(parts[4:5])
+        files = self.repositories.setdefault(name, {})
+        if action == "preupload":
+            return {
+                "files": [
+                    {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for f in json.loads(body)["files"]
+                ]
+            }
+        if action == "commit":
+            sent = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            files.update({file["path"]: base64.b64decode(file["content"]) for file in sent})
+            return {"commitUrl": f"{self.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
+        if action == "tree":
+            listed = [file for file in files if file.startswith("/".join(parts[6:]))]
+            return [{"type": "file", "path": file, "size": len(files[file]), "oid": COMMIT} for file in listed]
+        return {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}

@@ -1,0 +1,93 @@
+"""Every example and every snippet of the manual runs on its real model, with its sizes cut down."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from disco_trl import GDCConfig
+from disco_trl.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL = {"max_steps": 2, "per_device_train_batch_size": 8, "eval_samples": 16, "warm_start": False}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.fixture(autouse=True)
+def small(tmp_path, monkeypatch):
+    """The fit stops at its first pool that is large enough to reach the goals."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("disco_trl.target.fitting.GOOD_ESS", 1.0)
+    monkeypatch.setattr("disco_trl.target.fitting.WORKABLE_ESS", 1.0)
+    monkeypatch.setattr("disco_trl.target.qrs._TAIL", 1)
+    original = GDCConfig.__post_init__
+
+    def shrunk(self):
+        vars(self).update(SMALL, fit_samples=self.fit_samples // 16)
+        original(self)
+
+    monkeypatch.setattr(GDCConfig, "__post_init__", shrunk)
+
+
+def run_example(monkeypatch, name, *flags):
+    monkeypatch.setattr(sys, "argv", [name, *flags])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+EXAMPLES = {
+    "occupations.py": ([], "runs/occupations/_report/report.html"),
+    "religion_bias.py": (["--max_completion_length", "3"], "runs/religion-bias/target.json"),
+    "divergences.py": ([], "runs/divergences/divergences.png"),
+    "sentiment_ppo.py": (["--max_steps", "1", "--batch_size", "4"], "runs/sentiment-ppo/model.safetensors"),
+    "sentiment_with_moment.py": (["--max_completion_length", "3"], "runs/sentiment-with-moment/target.json"),
+    "faithful_numerals.py": ([], "runs/faithful-numerals/target.json"),
+    "chat_length.py": (["--fit_samples", "1024"], "runs/chat-length/target.json"),
+    "balanced_data.py": (["--prompts", "1"], "runs/balanced-data/reviews.jsonl"),
+    "fit_corpus.py": (["--max_completion_length", "4", "--fit_samples", "32768"], "runs/fit-corpus/target.json"),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(monkeypatch, name):
+    flags, product = EXAMPLES[name]
+    run_example(monkeypatch, name, *flags)
+    assert Path(product).stat().st_size
+
+
+def test_the_code_examples(monkeypatch, capsys):
+    run_example(monkeypatch, "code_model.py", "--max_steps", "120", "--files", "100")
+    monkeypatch.setitem(SMALL, "eval_samples", 256)
+    run_example(monkeypatch, "compilable_code.py")
+    assert "syntax nodes" in capsys.readouterr().out
+
+
+def test_no_example_is_left_out():
+    helpers = {"common.py", "reviews.py", "code_model.py", "compilable_code.py"}
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, *helpers}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_snippets(page):
+    for snippet in blocks(page, "python"):
+        names = {}
+        exec(compile(snippet, page.name, "exec"), names)
+        assert "trainer" not in names or names["trainer"].state.global_step == SMALL["max_steps"]
+
+
+def test_command_line_snippets():
+    lines = [line for page in PAGES for block in blocks(page, "bash") for line in block.splitlines()]
+    commands = dict.fromkeys(line for line in lines if line.startswith("disco-trl"))
+    assert len(commands) == 4 and all(main(shlex.split(command)[1:]) == 0 for command in commands)
+    for page in PAGES:
+        for config in blocks(page, "yaml"):
+            Path("job.yaml").write_text(config)
+            assert main(["train", "--config", "job.yaml", "--dry_run"]) == 0

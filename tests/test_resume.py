@@ -1,0 +1,109 @@
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from tiny import HAS
+
+from disco_trl import Target
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RUN = {"features": HAS, "moments": {"b": 0.7}, "constraints": ["a"], "max_steps": 20, "fit_samples": 256}
+RUN |= {"save_strategy": "steps", "save_steps": 7, "per_device_train_batch_size": 16, "num_generations": 4}
+
+
+def make(folder, kind="lora", **changes):
+    network, prompts = tiny.model("llama"), Dataset.from_dict({"prompt": ["a", "b c", "d", "c", "b", "d a", "a a"]})
+    if kind != "all weights":
+        torch.manual_seed(1)
+        network = get_peft_model(
+            network, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=kind == "lora")
+        )
+    if kind == "two adapters":
+        network.add_adapter("second", LoraConfig(r=2, target_modules=["q_proj"]))
+        network.base_model.set_adapter(["default", "second"])
+    prompts = prompts.to_iterable_dataset(2).shuffle(0) if kind == "stream" else prompts
+    return tiny.trainer(folder, network, prompts, **{**RUN, **changes})
+
+
+def same_weights(first, second):
+    return all(map(torch.equal, first.model.parameters(), second.model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("lora", {"constraint_rate": 0.99, "gradient_accumulation_steps": 2, "fit_samples": 64}),
+        ("all weights", {"proposal": "lagged"}),
+        ("two adapters", {"moments_by": "prompt"}),
+        ("stream", {"num_iterations": 2, "num_mini_batches": 2}),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, kind, settings):
+    whole = make(tmp_path, kind, **settings)
+    whole.train()
+    resumed = make(tmp_path / "again", kind, **settings)
+    resumed.train(tmp_path / "checkpoint-7")
+    assert same_weights(whole, resumed) and resumed.fit_samples_drawn == 0
+    assert resumed.target.lambdas == whole.target.lambdas
+    assert resumed.engine.objective.normaliser.memory == whole.engine.objective.normaliser.memory
+
+
+def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(tmp_path):
+    script = (
+        "import os, signal, sys, torch, test_resume\n"
+        "torch.set_num_threads(1)\n"
+        "trainer = test_resume.make(sys.argv[1], save_total_limit=1)\n"
+        "save = trainer._save_rng_state\n"
+        "trainer._save_rng_state = lambda to: os.kill(os.getpid(), signal.SIGKILL) if '-14' in to else save(to)\n"
+        "trainer.train()"
+    )
+    killed = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parent, capture_output=True)
+    assert killed.returncode == -signal.SIGKILL and (tmp_path / "checkpoint-14/optimizer.pt").exists()
+    with pytest.raises(ValueError, match="not a complete checkpoint"):
+        make(tmp_path).train(tmp_path / "checkpoint-14")
+    resumed, whole = make(tmp_path), make(tmp_path / "whole")
+    resumed.train(resume_from_checkpoint=True), whole.train()
+    assert same_weights(whole, resumed)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"moments": {"b": 0.6}}, "its moments was"),
+        ({"features": {**HAS, "b": HAS["c"]}}, "its features was"),
+        ({"temperature": 0.9}, "its temperature was"),
+        ({"kind": "stream"}, "made for the base model"),
+    ],
+)
+def test_resuming_toward_another_target_is_refused(tmp_path, change, message):
+    make(tmp_path, max_steps=1).train()
+    with pytest.raises(ValueError, match=message):
+        make(tmp_path, **change).train(resume_from_checkpoint=True)
+
+
+def test_format_1_still_opens(tmp_path):
+    """The fixtures were written by release 0.1.0, and must never be regenerated."""
+    shutil.copytree(FIXTURES / "format-1", tmp_path, dirs_exist_ok=True)
+    target = Target.from_pretrained(tmp_path / "checkpoint-7", str(tmp_path / "base"))
+    expected = (
+        tiny.log_probs(target.reference.network.model, (tiny.D,), [(tiny.A, tiny.B, tiny.EOS)]) + target.lambdas["b"]
+    )
+    torch.testing.assert_close(target.log_score("d", ["a b"]), expected, atol=1e-4, rtol=0)
+    trainer = fixture_trainer(tmp_path)
+    trainer.train(resume_from_checkpoint=True)
+    assert (
+        trainer.state.global_step == 20 and trainer.fit_samples_drawn == 0 and trainer.target.lambdas == target.lambdas
+    )
+    assert trainer.engine.objective.credit.critic.updates > 20
+
+
+def fixture_trainer(folder):
+    adapter = {"peft_config": LoraConfig(r=1, target_modules=["q_proj"])}
+    return tiny.trainer(folder, str(folder / "base"), ["a", "d"], adapter, **RUN)

@@ -1,0 +1,81 @@
+"""TRL's real vLLM client against a stand-in server. No real engine runs here."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, PeftModel
+from servers import serving
+
+from disco_trl.lm.model import unpadded
+
+
+class Server:
+    """Serves the adapter that it was last sent, at a temperature of its own, so q is not the policy."""
+
+    def __init__(self):
+        self.lm, self.requests, self.drop_log_probs = None, [], False
+
+    def __call__(self, path, body):
+        request = json.loads(body or "{}")
+        if path == "/v1/load_lora_adapter":
+            network = PeftModel.from_pretrained(tiny.model("llama"), request["lora_path"])
+            self.lm = tiny.LanguageModel(network, tiny.tokenizer(), 3, temperature=1.6)
+        if path == "/v1/completions":
+            self.requests.append(request)
+            drawn = self.lm.sample(
+                list(map(tuple, request["prompt"])), self.lm.uniforms(len(request["prompt"]), len(self.requests))
+            )
+            rows = zip(request["prompt"], unpadded(drawn.ids, drawn.lengths), drawn.log_probs.tolist(), strict=True)
+            return {"choices": [self.choice(*row) for row in rows]}
+        lora = {"lora_config": {"max_lora_rank": 64, "max_loras": 4}, "parallel_config": {"data_parallel_size": 1}}
+        return {"data": [{"id": "base"}], "vllm_config": lora}
+
+    def choice(self, prompt, ids, log_probs):
+        top = [{f"token_id:{token}": value} for token, value in zip(ids, log_probs, strict=False)]
+        found = {
+            "tokens": [f"token_id:{token}" for token in ids],
+            "token_logprobs": log_probs[: len(ids)],
+            "top_logprobs": top,
+        }
+        return {"prompt_token_ids": prompt, "token_ids": ids, "logprobs": None if self.drop_log_probs else found}
+
+
+def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
+    for module in ("vllm_client", "vllm_generation"):
+        monkeypatch.setattr(f"trl.generation.{module}.is_vllm_available", lambda **_: True)
+    server, log_a = Server(), tiny.log_probs(tiny.model("llama"))
+    with serving(server) as url:
+        settings = {
+            "use_vllm": True,
+            "vllm_mode": "server",
+            "vllm_server_base_url": url,
+            "per_device_train_batch_size": 256,
+        }
+        adapter = {"peft_config": LoraConfig(target_modules="all-linear", lora_dropout=0.0)}
+        trainer = tiny.trainer(
+            tmp_path,
+            tiny.model("llama"),
+            None,
+            adapter,
+            **settings,
+            features=tiny.HAS,
+            moments={"b": 0.9},
+            max_steps=40,
+            fit_samples=6000,
+        )
+        trainer.train()
+        log_p = tiny.exact_target([log_a], [tiny.has(tiny.B)], [0.9])[0]
+        assert tiny.kl(log_p, tiny.log_probs(trainer.model)) < 0.1 * tiny.kl(log_p, log_a)
+        assert trainer.state.log_history[0]["sampling_gap"] > 0.1 and len(server.requests) == 40
+        sent = server.requests[-1]
+        assert (sent["top_k"], sent["top_p"], sent["repetition_penalty"], sent["stop_token_ids"]) == (
+            0,
+            1,
+            1,
+            [tiny.EOS],
+        )
+        server.drop_log_probs = True
+        with pytest.raises(ValueError, match="no log-probability"):
+            trainer.engine.sampler.sample(trainer.schedule.at(0), torch.zeros(0))
