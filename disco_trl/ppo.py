@@ -48,6 +48,7 @@ _RENAMED = {
 class PPOConfig(GDCConfig):
     """A `GDCConfig` with PPO's names and defaults. Add `features` and `moments` to it freely."""
 
+    max_steps: int = option(-1, "Rollouts to train for. Unset: from total_episodes.")
     kl_coef: float = option(0.05, "The KL coefficient, beta.")
     response_length: int = option(53, "The length cap, in tokens.")
     stop_token: str | None = option(None, "'eos' to end responses there. Unset, generation continues past EOS.")

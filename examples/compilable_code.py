@@ -6,23 +6,27 @@ Run `code_model.py` first. The last table sets the policy's passing samples besi
 import ast
 import statistics
 
-from common import configure, lora, train_and_compare
+from common import configure, train_and_compare
 
-from disco_trl import QRS, DistributionalTrainer, scorers
+from disco_trl import QRS, DistributionalTrainer, Target, scorers
 from disco_trl.target.evaluation import distinct
 from disco_trl.target.tables import Table
 
 model, config = configure(
     "runs/code-model",
     output_dir="runs/compilable-code",
-    features={"compiles": scorers.Compiles()},
+    features={"compiles": scorers.Compiles(), "tokens": scorers.Length()},
     constraints=["compiles"],
     constraint_rate=0.92,
     max_completion_length=64,
-    max_steps=256,
+    max_steps=512,
     eval_samples=2048,
 )
-trainer = DistributionalTrainer(config, model=model, peft_config=lora())
+target = Target(model, constraints=scorers.Compiles(), max_completion_length=config.max_completion_length)
+exact = QRS(target).sample(config.eval_samples, seed=0)
+# Shorter functions compile more often, so sharpening would drift toward them. This moment holds p's own length.
+config.moments = {"tokens": statistics.fmean(map(len, exact.completion_ids))}
+trainer = DistributionalTrainer(config, model=model)
 train_and_compare(trainer)
 
 
@@ -37,10 +41,11 @@ def describe(name, texts, ids):
 
 
 samples = trainer.evaluation.samples
-passing = samples[trainer.target.passes(samples)][:1000]
-exact = QRS(trainer.target).sample(len(passing))
-rows = (
-    describe("target", exact.completions, exact.completion_ids),
-    describe("policy", passing.completions, passing.completion_ids),
+passing = samples[trainer.target.passes(samples)]
+sources = {"target": exact, "policy": passing}
+print(
+    Table(
+        describe(name, own.completions[: len(passing)], own.completion_ids[: len(passing)])
+        for name, own in sources.items()
+    )
 )
-print(Table(rows))

@@ -174,6 +174,18 @@ def test_a_diverging_run_recovers_or_stops_with_its_last_good_weights(tmp_path, 
     assert abs(trainer.state.global_step - last_step) <= 3 and trainer.evaluate()["eval_kl_pi_a"] < 0.6
 
 
+def test_a_non_finite_gradient_is_rolled_back(tmp_path):
+    class Poison(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            if state.global_step == 3:
+                next(model.parameters()).grad.fill_(math.nan)
+
+    trainer = tiny.trainer(tmp_path, arguments={"callbacks": [Poison()]}, features=HAS, moments={"b": 0.6}, max_steps=8)
+    with pytest.warns(UserWarning, match="non-finite.*last good weights"):
+        trainer.train()
+    assert trainer.state.global_step == 8 and tiny.log_probs(trainer.model).isfinite().all()
+
+
 def test_a_settled_run_stops_early(tmp_path):
     trainer = tiny.trainer(
         tmp_path, **RUN | {"max_steps": 400}, moments={"b": 0.5}, stop_tolerance=0.03, warmup_steps=8

@@ -34,14 +34,14 @@ def audit(options: Options) -> int:
         raise ValueError("check needs a moment or a constraint to check.")
     trained = _is_trained(options)
     names = job.models or [options.model.model_name_or_path, *[config.output_dir] * trained]
-    settings = {name: getattr(config, name) for name in _DECLARED} | {"reward_funcs": rewards}
+    settings: dict[str, Any] = {name: getattr(config, name) for name in _DECLARED} | {"reward_funcs": rewards}
     settings["group_by"] = settings.pop("moments_by")
     if trained and not job.models:
         settings = {"target": _target(options, rewards, prompts)}
     table = Table()
     for name in names:
         models = {name: declared.model(options, name)}
-        shared = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
+        shared: dict[str, Any] = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
         table += audit_models(models, prompts=prompts, **shared, **settings)
     _emit(options, {"audit": table})
     return int(job.check and any(row.get("met") is False for row in table if row["model"] == names[-1]))

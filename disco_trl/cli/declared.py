@@ -61,9 +61,8 @@ def resolve(options: Options) -> list:
     elif not isinstance(config.moments, dict | None):
         raise ValueError(f"moments must map feature names to means, not {config.moments!r}.")
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
-    config.model_init_kwargs = {key: value for key, value in loading.items() if value} | dict(
-        config.model_init_kwargs or {}
-    )  # type: ignore[arg-type]
+    given: Any = config.model_init_kwargs or {}
+    config.model_init_kwargs = {key: value for key, value in loading.items() if value} | given
     return [
         data if isinstance(data, str) and ":" not in data else build_scorer(data) for data in job.reward_funcs or []
     ]

@@ -31,7 +31,7 @@ def as_row(prompt: Any) -> Mapping[str, Any]:
     return prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
 
 
-def as_rows(prompts: Any) -> Iterable[Any]:
+def as_rows(prompts: Any) -> Any:
     """Accept None, one string or one chat where a collection of prompts is expected."""
     if prompts is None or isinstance(prompts, str):
         return [prompts or ""]

@@ -101,6 +101,7 @@ class StaticStepper(CachedStepper):
     """
 
     shape = (0, 0)
+    graph: Any = None
 
     def start(self, prompts: list[Ids], new_tokens: int) -> Step:
         states, node = super().start(prompts, new_tokens)

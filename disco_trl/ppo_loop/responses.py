@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _REMEMBERED = 8192
 
+Match = tuple[Ids, int, int, Settings | None]
+
 
 def refuse(message: str) -> NoReturn:
     """Many scripts wrap `step` in a bare `except`, so the reason is logged as well."""
@@ -73,7 +75,7 @@ class Ledger:
             contexts.append(self.lm.encode([{"input_ids": context, "prompt": ""}])[0].ids)
         return contexts
 
-    def match(self, queries: list[Ids], responses: list[Ids]) -> list[tuple[Ids, int, int, Settings | None]]:
+    def match(self, queries: list[Ids], responses: list[Ids]) -> list[Match]:
         """For each pair: the context, where the sampled tokens start and stop in the response, and their settings."""
         by_query: dict[Ids, list[Generated]] = {}
         newest = list(reversed(self.generated))
@@ -103,7 +105,7 @@ class Ledger:
             found.append(known)
         return found
 
-    def _known(self, entries: list[Generated], response: Ids, index: int) -> tuple[Ids, int, int, Settings] | None:
+    def _known(self, entries: list[Generated], response: Ids, index: int) -> Match | None:
         for position, entry in enumerate(entries):
             # `output[-n:]` reaches back into the query when generation stopped before n tokens.
             for start in range(min(len(entry.lead), len(response) - 1) + 1):

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
@@ -60,10 +60,11 @@ class PPOTrainer:
             found = f"the argument {next(iter(others))}" if others else f"a {type(config).__name__} from another module"
             raise TypeError(f"This is the loop-style PPOTrainer, but it got {found}. For train(), use disco_trl.ppo.")
         self.config, self.model, self.ref_model = config, model, ref_model
+        project, settings = cast(dict, config.project_kwargs), cast(dict, config.accelerator_kwargs)
         self.accelerator = Accelerator(
             log_with=config.log_with,
-            project_config=ProjectConfiguration(**config.project_kwargs),
-            **config.accelerator_kwargs,
+            project_config=ProjectConfiguration(**project),
+            **settings,
         )
         self.accelerator.init_trackers(config.tracker_project_name, config.to_dict(), config.tracker_kwargs)
         set_seed(config.seed)
@@ -225,7 +226,8 @@ class PPOTrainer:
                 lm.use(lm.shortcuts)
 
     def _optimise(self, batch: Rollout, mask: Tensor) -> list[Progress]:
-        config, world, progress = self.config, self._world, []
+        config, world = self.config, self._world
+        progress: list[Progress] = []
         if not torch.equal(mask, batch.mask):
             with world.whole():
                 batch = replace(batch, log_pi=self._policy.score(*batch.sequences))

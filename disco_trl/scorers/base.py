@@ -32,7 +32,7 @@ class Scorer:
 
     @property
     def __name__(self) -> str:
-        return type(self).__name__
+        return self.__class__.__qualname__.rpartition(".")[2]
 
     def to_dict(self) -> dict[str, Any] | None:
         """The form that `from_dict` reads, or None if rebuilding this scorer would run code."""

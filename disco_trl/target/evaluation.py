@@ -192,7 +192,11 @@ def evaluate(target: Target, policy: LanguageModel, base: Rollout, sampled_promp
         divergences["kl_p_a"] = under_p.kl(score)
         divergences["tvd"] = under_p.tvd((log_pi - log_mixture).exp())
         divergences["log_z"] = under_p.log_z()
-    figures = {"ess": under_p.ess.sum(), "ess_per_prompt": under_p.ess.median(), "trusted": under_p.trusted}
+    figures: dict[str, Any] = {
+        "ess": under_p.ess.sum(),
+        "ess_per_prompt": under_p.ess.median(),
+        "trusted": under_p.trusted,
+    }
     estimates = describe_samples(target, own, sampled_prompts).estimates
     estimates.update({Quantity(name): estimate for name, estimate in divergences.items()})
     before = describe_samples(target, base, sampled_prompts)

@@ -165,7 +165,9 @@ class QRS:
         self._summarise(table, Table(), n, f"nothing met the constraints in some pools of {pool_size}")
         return Samples.of(samples, self.diagnostics)
 
-    def _stream(self, n: int, prompts: Any, rule: tuple, budget: int, seed: int) -> Iterator[Sample]:
+    def _stream(
+        self, n: int, prompts: Any, rule: tuple[float | None, float | None, int], budget: int, seed: int
+    ) -> Iterator[Sample]:
         table, curves, generator = Table(), Table(), np.random.default_rng(seed)
         rows = as_rows(prompts)
         wanted = n * len(rows) if isinstance(rows, list) or hasattr(rows, "num_rows") else None

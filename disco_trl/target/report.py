@@ -57,7 +57,7 @@ class FitReport:
         tables = {group: getattr(fit, attribute) for group, fit in self.groups.items()}
         if list(tables) == [""]:
             return dict(tables[""])
-        names = next(iter(tables.values()), {})
+        names: dict = next(iter(tables.values()), {})
         return {name: {group: table[name] for group, table in tables.items()} for name in names}
 
     def table(self) -> Table:

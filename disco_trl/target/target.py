@@ -253,7 +253,7 @@ class Target:
             for content, text in zip(contents, self.reference.texts(ids), strict=True)
         ]
         names = dict.fromkeys(name for prompt in batch.prompts for name in prompt.columns)
-        columns = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
+        columns: dict[str, list] = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
         columns.update(prompts=contents, completions=completions, completion_ids=ids)
         columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
         features = call_scorers(declared.features, columns, self.scorer_extras)

@@ -62,8 +62,10 @@ class GDCConfig(BaseConfig):
     num_iterations: int = option(1, "Passes over each batch of samples.")
     num_mini_batches: int = option(1, "Updates in each pass.")
     epsilon: float = option(0.2, "Clips the probability ratio when samples are reused.")
-    step_kl: float = option(
-        0.1, "Without a learning_rate: how far an update at the peak rate moves the policy, in nats."
+    step_kl: float | None = option(
+        None,
+        "Without a learning_rate: how far an update at the peak rate moves the policy, in nats. "
+        "Unset: a fortieth of the way to the target, from 0.02 to 0.15.",
     )
     max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
     stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")
@@ -145,13 +147,13 @@ class GDCConfig(BaseConfig):
 
     def __copy__(self) -> "GDCConfig":
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__.update(self.__dict__)
         return other
 
     def __deepcopy__(self, memo: dict) -> "GDCConfig":
         """Copies keep what pickles drop. Scorers may hold models, so they are shared."""
         other = self.__copy__()
-        vars(other).update({name: value.copy() for name, value in vars(self).items() if type(value) in (dict, list)})
+        other.__dict__.update({name: value.copy() for name, value in vars(self).items() if type(value) in (dict, list)})
         return other
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from ..maths.credit import log_returns
 from ..maths.divergences import PseudoReward
@@ -18,14 +19,14 @@ _GAMMA, _CRITIC_GAMMA, _SHARE, _RANGE = 0.8, 0.98, 0.9, 8.0
 # The critic is used once it has had this many updates, and this many samples that met the constraints.
 _READY_UPDATES, _READY_SAMPLES = 8, 4
 _SEASONED = 256
-_PRIOR = 8
+_PRIOR, _BLIND, _SIGHTED = 8, 0.3, 0.6
 _KEPT, _STUDY_STEPS = 384, 150
 
 
 class Credit(Stateful):
     """The critic predicts relative to a running `level`, so it starts at log Z and follows a moving target."""
 
-    saved = ("critic", "level", "spread", "passed")
+    saved = ("critic", "level", "spread", "passed", "surprise", "variance")
 
     def __init__(self, target: Target, seed: int) -> None:
         declared = target.declaration
@@ -34,7 +35,7 @@ class Credit(Stateful):
         self.critic = Critic(target.reference.network.vocabulary, scorers, len(declared.moments), seed)
         self.level: float | None = None
         self.spread: float | None = None
-        self.passed = 0.0
+        self.passed = self.surprise = self.variance = 0.0
 
     @property
     def ready(self) -> bool:
@@ -54,6 +55,16 @@ class Credit(Stateful):
         """
         expected = 2048 * math.exp(-self.target.report.kl) if self.target.report.groups else 0.0
         return max(1 / (1 + expected / _PRIOR + self.passed / 128), math.exp(-_RANGE))
+
+    @property
+    def share(self) -> float:
+        """Token credit's share of the advantage, by how much of the outcome the critic foresees before the last token.
+
+        A critic that cannot see a failure coming, as with "compiles", blames the final token for it, and the policy
+        learns to put off ending.
+        """
+        explained = 1 - self.surprise / self.variance if self.variance else 1.0
+        return _SHARE * min(max((explained - _BLIND) / (_SIGHTED - _BLIND), 0.0), 1.0)
 
     def read(self, batch: Rollout) -> None:
         """Learn which tokens the scorers respond to. Samples from any distribution will do."""
@@ -106,7 +117,7 @@ class Credit(Stateful):
         ratio = (total(batch.log_pi) - total(batch.log_q)).exp()[:, None] * batch.mask
         others = ratio.sum(0) - ratio
         baseline = ((ratio * rewards).sum(0) - ratio * rewards + h(values.new_zeros(1))) / (others + 1)
-        return _SHARE * ratio * (rewards - baseline) + (1 - _SHARE) * sequence[:, None]
+        return self.share * ratio * (rewards - baseline) + (1 - self.share) * sequence[:, None]
 
     def learn(self, batch: Rollout, inputs: Tensor, score: Tensor) -> None:
         """Called after the batch's advantages are fixed, so no sample is judged by a critic that has seen it."""
@@ -118,6 +129,11 @@ class Credit(Stateful):
             weight = min(0.25, len(batch) / 512)
             self.level = earlier + math.log(1 - weight + weight * math.exp(min(log_mean - earlier, 4)))
             values = self.values(inputs)
+            outcome, foreseen = (
+                softplus(v - self.level) for v in (score, values.gather(1, batch.lengths[:, None] - 1)[:, 0])
+            )
+            self.surprise = 0.9 * self.surprise + float((outcome - foreseen).var(correction=0))
+            self.variance = 0.9 * self.variance + float(outcome.var(correction=0))
             returns = log_returns(batch.log_a - batch.log_q, values, score, batch.lengths, _CRITIC_GAMMA)
             self.critic.remember(inputs[batch.mask], returns[batch.mask], _KEPT, heavy=True)
             self.critic.learn(self.level, None, self.prior)

@@ -1,7 +1,5 @@
 """A small critic of prefixes, for token credit and for the Z of new prompts."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 

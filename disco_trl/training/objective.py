@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..maths.divergences import Divergence, PseudoReward, advantages, pseudo_reward
-from ..maths.groups import group_sum, index_of
+from ..maths.divergences import Divergence, advantages, pseudo_reward
+from ..maths.groups import index_of
 from ..target.rollout import Rollout, total
 from ..target.target import Target
 from .credit import Credit
-from .normaliser import Normaliser
+from .normaliser import WINDOW, Normaliser
 from .state import Stateful, blend
 from .steering import MomentCorrection, Sharpening
 
@@ -59,26 +59,24 @@ class Objective(Stateful):
         if not score.isfinite().any():
             warnings.warn("No sample in a batch met the constraints, so that step learns nothing.", stacklevel=2)
 
-        if self.reverse:
-            tokens, figures = self._reverse_kl(batch, inputs, score, ratio), {}
-        else:
-            tokens, figures = self._divergence(batch, inputs, score, ratio)
-        tokens = torch.where(batch.mask, tokens, 0.0)
+        weigh = self._reverse_kl if self.reverse else self._divergence
+        tokens = torch.where(batch.mask, weigh(batch, inputs, score, ratio), 0.0)
         if not tokens.isfinite().all():
             raise FloatingPointError("The divergence gave non-finite advantages. h must be finite at log w = -inf.")
         # A slowly moving scale, since dividing each batch by its own would favour those with no heavy sample.
         power = float(tokens[batch.mask].square().mean())
         self.power = blend(self.power, power, 0.1) if power else self.power
 
+        figures = {"token_credit": self.credit.share} if self.token_credit and not self.reverse else {}
         if self.match_moments and target.steered:
             self.correction.update(batch, ratio, step, steps)
             figures.update({f"correction/{n}": v for n, v in zip(target.steered, nu.mean(0).tolist(), strict=True)})
         if self.sharpening.goal:
             self.sharpening.update(float((ratio * score.isfinite()).sum() / ratio.sum()), step, steps)
-            figures["sharpening"] = self.sharpening.share
+            figures["sharpening"] = self.sharpening.level
         return replace(batch, advantages=(tokens / math.sqrt(self.power or 1.0)).float()), figures
 
-    def _divergence(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> tuple[Tensor, dict]:
+    def _divergence(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> Tensor:
         group, keys = index_of(prompt.key for prompt in batch.prompts)
         log_target, values = total(batch.log_a) + score, self.credit.values(inputs)
         first = torch.zeros(len(keys), dtype=torch.long).scatter_(0, group, torch.arange(len(batch)))
@@ -86,21 +84,21 @@ class Objective(Stateful):
         log_z = self.normaliser(keys, log_target - total(batch.log_q), group, guess)
         log_w = torch.where(score.isfinite(), log_target - total(batch.log_pi) - log_z[group], -math.inf)
 
-        def credited(h: PseudoReward, running: float) -> Tensor:
-            sequence = advantages(h(log_w), ratio, group, running)
-            return self.credit.advantages(batch, values, score, h, sequence) if self.token_credit else sequence[:, None]
-
-        tokens = credited(self.h, self.baseline or 0.0)
+        sequence = advantages(self.h(log_w), ratio, group, self.baseline or 0.0)
+        tokens = (
+            self.credit.advantages(batch, values, score, self.h, sequence) if self.token_credit else sequence[:, None]
+        )
         if self.sharpening.share:
-            sharp = credited(pseudo_reward(Sharpening.ALPHA), 1 / Sharpening.ALPHA)
-            tokens = tokens.lerp(sharp, self.sharpening.share)
+            alpha = self.sharpening.alpha
+            sharp = advantages(pseudo_reward(alpha)(log_w), ratio, group, 1 / alpha)
+            tokens = tokens.lerp(sharp[:, None], self.sharpening.share)
         rewards = ratio * (self.h(log_w) - self.h(log_w.new_full((1,), -math.inf))).nan_to_num(posinf=1)
         self.informative = float(rewards.sum() ** 2 / rewards.square().sum()) if rewards.any() else 0.0
         self.baseline = blend(self.baseline, float((ratio * self.h(log_w)).mean()), 0.1)
         # A window full of the prompt's own samples has no use for a guess.
-        if self.token_credit or group_sum(torch.ones(len(batch)), group).min() < 128:
+        if self.token_credit or group.bincount().min() < WINDOW:
             self.credit.learn(batch, inputs, score)
-        return tokens, {}
+        return tokens
 
     def _reverse_kl(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> Tensor:
         """Z only shifts h = log w, which the baseline absorbs."""

@@ -108,7 +108,9 @@ class PersistentTrainer(BaseTrainer):
             self.target.save_pretrained(self.args.output_dir)
         # Under FSDP, each process's last good weights are its own shard.
         mine = self.args.should_save or self.is_fsdp_enabled
-        self.target.world.gather(lambda: mine and checkpoints.save(folder, self.supervisor, self.args.process_index))
+        self.target.world.gather(
+            lambda: checkpoints.save(folder, self.supervisor, self.args.process_index) if mine else None
+        )
         super()._save_checkpoint(model, trial)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

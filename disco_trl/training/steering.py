@@ -66,10 +66,9 @@ class MomentCorrection(Stateful):
             up = (integral + gain * below).clamp(min=0) * low.isfinite()
             down = (integral + gain * above).clamp(max=0) * high.isfinite()
             self.integrals[group] = (up + down).clamp(-_BOUND, _BOUND)
-            error = torch.where(up > 0, below.maximum(-up / _PROPORTIONAL), 0) + torch.where(
-                down < 0, above.minimum(-down / _PROPORTIONAL), 0
-            )
-            error = torch.where(low == high, below, error)
+            # An inequality's proportional term may cancel its integral, but never reverse it.
+            rise, fall = below.maximum(-up / _PROPORTIONAL), above.minimum(-down / _PROPORTIONAL)
+            error = torch.where(low == high, below, rise * (up > 0) + fall * (down < 0))
             self.errors[group] = self.errors.get(group, torch.zeros_like(moment)).lerp(error, size / (size + 128))
 
     def _measure(self, batch: Rollout, values: Tensor, passes: Tensor) -> None:
@@ -90,16 +89,23 @@ class MomentCorrection(Stateful):
 
 
 class Sharpening(Stateful):
-    """The share of a mode-seeking advantage, raised until enough samples meet the constraints."""
+    """Raised until enough samples meet the constraints: first the share of an α = 0.15 advantage, then 1/α."""
 
-    saved = ("share",)
-    ALPHA = 0.15
+    saved = ("level",)
 
     def __init__(self, goal: float) -> None:
-        self.goal, self.share = goal, 0.0
+        self.goal, self.level = goal, 0.0
+
+    @property
+    def share(self) -> float:
+        return min(self.level, 1.0)
+
+    @property
+    def alpha(self) -> float:
+        return 0.15 / max(self.level, 1.0)
 
     def update(self, rate: float, step: int, steps: int) -> None:
         if step >= steps / 4:
             # On the scale of failures, so that 90% is as far from 95% as 98% is from 99%.
             error = min(((1 - rate) - 0.8 * (1 - self.goal)) / (1 - self.goal), 2.0)
-            self.share = min(max(self.share + min(2 / steps, 0.05) * error, 0.0), 1.0)
+            self.level = min(max(self.level + min(2 / steps, 0.05) * error * max(self.level, 1.0), 0.0), 3.0)

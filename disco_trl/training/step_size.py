@@ -16,6 +16,8 @@ _LOWEST, _HIGHEST = 1e-8, 3e-2
 
 def scale_rate(optimizer: Any, scheduler: Any, factor: float) -> None:
     """Scale the whole schedule, from the next update on."""
+    if factor == 1:
+        return
     for group in optimizer.param_groups:
         group["lr"] *= factor
     scheduler = getattr(scheduler, "scheduler", scheduler)

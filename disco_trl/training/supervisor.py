@@ -11,9 +11,10 @@ from .refit import Refit
 from .state import Stateful
 from .step_size import StepSize, scale_rate
 from .warm_start import forget
-from .watch import Watch
+from .watch import Watch, all_finite
 
 _INFORMATIVE, _LEAST = 8, 0.5
+_SHORTEST, _LONGEST = 0.02, 0.15
 
 
 class Supervisor(Stateful):
@@ -21,19 +22,27 @@ class Supervisor(Stateful):
 
     def __init__(self, engine: Engine, args: GDCConfig, find_rate: bool, can_restore: bool) -> None:
         self.engine, self.args, self.find_rate, self.can_restore = engine, args, find_rate, can_restore
-        self.step_size = StepSize(engine.policy, engine.target.world, args.step_kl, args.learning_rate or 0.0)
+        self.step_size = StepSize(
+            engine.policy, engine.target.world, args.step_kl or _LONGEST, args.learning_rate or 0.0
+        )
         self.watch, self.refit = Watch(engine.target), Refit(engine.target)
         self.should_stop, self._damping = False, 1.0
+
+    def calibrate(self) -> None:
+        """Once the target is fitted. The noise of long steps would drown a short journey."""
+        if self.args.step_kl is None and not self.engine.objective.reverse:
+            self.step_size.goal = min(max(self.engine.target.report.kl / 40, _SHORTEST), _LONGEST)
 
     def admit(self, batch: Rollout, step: int, steps: int, optimizer: Any, scheduler: Any) -> bool:
         """Whether to learn from this batch. If the policy that drew it has diverged, it is rolled back instead."""
         args, engine = self.args, self.engine
         if engine.sampler.lm is engine.policy or engine.lagged:
-            parameters = [p for p in engine.policy.network.model.parameters() if p.requires_grad]
             keep = args.max_recoveries is not None and self.can_restore
-            problem = self.watch.observe(batch, step, parameters if keep else [], 8 * engine.objective.sharpening.share)
+            problem = self.watch.observe(
+                batch, step, self._parameters if keep else [], 8 * engine.objective.sharpening.level
+            )
             if problem and args.max_recoveries is not None:
-                self._recover(f"At step {step} the policy was diverging: {problem}.", parameters, optimizer, scheduler)
+                self._recover(f"At step {step} the policy was diverging: {problem}.", optimizer, scheduler)
                 return False
             self.should_stop = args.stop_tolerance is not None and self.watch.settled(args.stop_tolerance)
         if self.refit.observe(batch, step, steps):
@@ -46,17 +55,23 @@ class Supervisor(Stateful):
         return True
 
     def after_update(self, optimizer: Any, scheduler: Any) -> dict[str, float]:
-        if not self.find_rate:
-            return {}
-        factor, moved = self.step_size.after() or (1.0, None)
-        scale_rate(optimizer, scheduler, factor / self._damping)
+        scale_rate(optimizer, scheduler, 1 / self._damping)
         self._damping = 1.0
+        if self.watch.good and not all(self.engine.target.world.gather(lambda: all_finite(self._parameters))):
+            optimizer.state.clear()
+            self._recover("The policy was diverging: an update made its weights non-finite.", optimizer, scheduler)
+        factor, moved = self.step_size.after() or (1.0, None)
+        scale_rate(optimizer, scheduler, factor)
         return {} if moved is None else {"step_kl": moved}
 
-    def _recover(self, problem: str, parameters: list, optimizer: Any, scheduler: Any) -> None:
+    @property
+    def _parameters(self) -> list[Any]:
+        return [parameter for parameter in self.engine.policy.network.model.parameters() if parameter.requires_grad]
+
+    def _recover(self, problem: str, optimizer: Any, scheduler: Any) -> None:
         if not self.can_restore:
             raise RuntimeError(f"{problem} Resume from an earlier checkpoint with a lower learning_rate or step_kl.")
-        self.watch.restore(parameters)
+        self.watch.restore(self._parameters)
         self.should_stop = self.watch.recoveries > (self.args.max_recoveries or 0)
         forget(optimizer)
         scale_rate(optimizer, scheduler, 1 / 2)

@@ -1,6 +1,5 @@
 """`DistributionalTrainer`: the engine inside `transformers.Trainer`'s loop."""
 
-import math
 import statistics
 import time
 import warnings
@@ -29,9 +28,9 @@ from .objective import Objective
 from .persistence import PersistentTrainer
 from .setup import build_target, choose_divergence, load_policy, with_aliases
 from .supervisor import Supervisor
-from .update import Updater, minibatches
+from .update import Progress, Updater, minibatches
 from .vllm import EngineSampler
-from .warm_start import warm_start
+from .warm_start import starts_slowly, warm_start
 
 
 class DistributionalTrainer(PersistentTrainer):
@@ -167,7 +166,8 @@ class DistributionalTrainer(PersistentTrainer):
 
     def training_step(self, model: Any, inputs: dict, num_items_in_batch: Any = None) -> torch.Tensor:
         """Take all but the last of this batch's optimizer steps, and leave that one's gradient for `Trainer`."""
-        args, progress = self.args, []  # type: ignore[var-annotated]
+        args = self.args
+        progress: list[Progress] = []
         if inputs:
             seed = args.seed, self.state.global_step
             for part in minibatches(inputs["rollout"], args.num_iterations, args.num_mini_batches, *seed):
@@ -273,11 +273,11 @@ class DistributionalTrainer(PersistentTrainer):
             return Sampler(self.policy)
 
         self._fit(self.train_dataset, adapt if args.warm_start else None)
+        self.supervisor.calibrate()
         pool, self._pool = self._pool, None
         if pool is not None and not objective.reverse:
             objective.credit.study(pool)
-            # A batch from a should hold a few samples that matter to p. If not, learning on-policy starts slowly.
-            if args.warm_start and math.exp(-target.report.kl) * self.schedule.samples < WARM:
+            if args.warm_start and starts_slowly(target, self.schedule.samples):
                 adapt(pool)
 
     def _end_step(self) -> None:
@@ -289,9 +289,6 @@ class DistributionalTrainer(PersistentTrainer):
     def _record(self, figures: Mapping[str, float]) -> None:
         for name, value in figures.items():
             self._figures[name].append(value)
-
-
-WARM = 2
 
 
 class _Hooks(TrainerCallback):

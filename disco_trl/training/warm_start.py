@@ -1,5 +1,6 @@
 """Weighted maximum likelihood on the pool that fitted λ, for targets too rare to meet on-policy at first."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +17,15 @@ from .update import Updater
 _SAMPLES, _STEPS, _STEP_KL, _RATE, _DRIFT = 64, 32, 0.02, 1e-6, 0.3
 
 
+def starts_slowly(target: Target, samples: int) -> bool:
+    """Whether a batch from a would hold under two samples that matter to p."""
+    return math.exp(-target.report.kl) * samples < 2
+
+
 def warm_start(
     target: Target, updater: Updater, optimizer: Any, pool: Rollout, credit: Credit, max_grad_norm: float
 ) -> None:
-    """Raise the likelihood of the pool's heavy samples for as long as that of a held-out quarter rises too."""
+    """Raise the likelihood of heavy samples while that of a held-out quarter rises too, and π stays near a."""
     world, policy = updater.world, updater.policy
     weights = normalised(target.log_weights(pool), pool.group)
     drawn = torch.multinomial(weights, 4 * _SAMPLES, replacement=True, generator=torch.Generator().manual_seed(0))

@@ -86,6 +86,10 @@ class Watch(Stateful):
         return landed and earlier.value - later.value <= max(math.hypot(earlier.stderr, later.stderr), 0.01)
 
 
+def all_finite(parameters: list[Any]) -> bool:
+    return bool(torch.nn.utils.get_total_norm([_local(parameter) for parameter in parameters]).isfinite())
+
+
 def _local(parameter: Any) -> Tensor:
     """This process's part of a parameter that FSDP may have sharded."""
     data = parameter.data
