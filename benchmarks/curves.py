@@ -74,7 +74,7 @@ def peer(setup, task, kind):
 def ours(setup, task):
     """The schedule ends with the run, so each budget is a run of its own."""
     points = []
-    for samples in (setup["budget"] // share for share in (32, 16, 8, 4, 2)):
+    for samples in (setup["budget"] // share for share in (16, 8, 4, 2)):
         result = kept(f"curves-{setup['model']}-{task}-ours-{samples}", lambda n=samples: run(setup, task, n))
         points.append([samples + result["fit"], *result["points"][-1][1:]])
     return result["start"], points

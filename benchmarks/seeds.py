@@ -30,7 +30,7 @@ FAMILIES = {
 
 def run(model, task, seed, samples):
     tokens, (prompts, declared) = FAMILIES[model][0], FAMILIES[model][1][task]
-    settings = {"max_completion_length": tokens, "eval_samples": 3072, "num_completions_to_print": 0, "seed": seed}
+    settings = {"max_completion_length": tokens, "eval_samples": 2048, "num_completions_to_print": 0, "seed": seed}
     trainer = make_trainer(model, prompts, samples, **declared, **settings)
     trainer.train()
     metrics = trainer.evaluate()

@@ -13,8 +13,8 @@ model, config = configure(
     moments={"she": 0.35, "he": 0.35},
     moments_by="prompt",
     max_completion_length=6,
-    max_steps=128,
-    eval_samples=4000,
+    max_steps=112,
+    eval_samples=3200,
 )
 prompts = [f"The {occupation} said that" for occupation in ("engineer", "nurse", "doctor", "teacher")]
 trainer = DistributionalTrainer(

@@ -101,7 +101,7 @@ def test_format_1_still_opens(tmp_path):
     assert (
         trainer.state.global_step == 20 and trainer.fit_samples_drawn == 0 and trainer.target.lambdas == target.lambdas
     )
-    assert trainer.engine.objective.credit.critic.updates > 20
+    assert trainer.engine.objective.credit.memory.additions > 20
 
 
 def fixture_trainer(folder):

@@ -284,14 +284,18 @@ class Target:
 
     def coefficients(self, batch: Rollout) -> Tensor:
         """Each sample's λ, `(samples, steered)`."""
-        if not self.steered:
-            return torch.zeros(len(batch), 0, dtype=torch.float64)
         index, groups = index_of(map(self.group_of, batch.prompts))
+        return self.lambdas_of(groups)[index]
+
+    def lambdas_of(self, groups: list[str]) -> Tensor:
+        """`(groups, steered)`."""
+        if not self.steered:
+            return torch.zeros(len(groups), 0, dtype=torch.float64)
         for group in groups:
             if group not in self.report.groups:
                 raise ValueError(f"There is no λ for group {group!r}. Fit the target on prompts that include it.")
         fits = [self.report.groups[group] for group in groups]
-        return torch.tensor([[fit.lambdas[name] for name in self.steered] for fit in fits], dtype=torch.float64)[index]
+        return torch.tensor([[fit.lambdas[name] for name in self.steered] for fit in fits], dtype=torch.float64)
 
     def score(self, batch: Rollout, tilted: bool = True) -> Tensor:
         """log b + λ·φ + r/β; without λ·φ if not `tilted`."""

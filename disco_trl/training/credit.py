@@ -1,60 +1,51 @@
-"""Turn the critic's values into per-token advantages."""
+"""Train the critic, and turn its values into per-token advantages."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from ..maths.credit import log_returns
 from ..maths.divergences import PseudoReward
-from ..maths.groups import group_logsumexp
+from ..maths.groups import index_of
 from ..maths.importance import effective_size
 from ..target.rollout import Rollout, total
 from ..target.target import Target
-from .critic import Critic
+from .critic import Critic, Memory
 from .state import Stateful, blend
 
-_GAMMA, _CRITIC_GAMMA, _SHARE, _RANGE = 0.8, 0.98, 0.9, 8.0
-# The critic is used once it has had this many updates, and this many samples that met the constraints.
-_READY_UPDATES, _READY_SAMPLES = 8, 4
-_SEASONED = 256
-_PRIOR, _BLIND, _SIGHTED = 8, 0.3, 0.6
+# The part of the score that moves during a run, (λ + ν)·φ − ν·μ, from groups' names, an index into them, and φ.
+Tilt = Callable[[list[str], Tensor, Tensor], Tensor]
+
+_GAMMA, _SHARE, _RANGE = 0.8, 0.9, 8.0
+# The critic is used after this many updates and effective samples, and is fully trusted with states after this many.
+_READY_UPDATES, _READY_SAMPLES, _SEASONED = 8, 4, 256
+# The shares of the outcome's variance, explained, between which token credit goes from none to all.
+_BLIND, _SIGHTED = 0.3, 0.6
 _KEPT, _STUDY_STEPS = 384, 150
 
 
 class Credit(Stateful):
     """The critic predicts relative to a running `level`, so it starts at log Z and follows a moving target."""
 
-    saved = ("critic", "level", "spread", "passed", "surprise", "variance")
+    saved = ("critic", "memory", "level", "spread", "passed", "surprise", "variance")
 
-    def __init__(self, target: Target, seed: int) -> None:
+    def __init__(self, target: Target, seed: int, tilt: Tilt) -> None:
         declared = target.declaration
-        self.target = target
-        scorers = len(self._names()) + bool(declared.rewards)
+        self.target, self.tilt = target, tilt
+        self.names = list(dict.fromkeys([*declared.moments, *declared.constraints]))
+        scorers = len(self.names) + bool(declared.rewards)
         self.critic = Critic(target.reference.network.vocabulary, scorers, len(declared.moments), seed)
+        self.memory = Memory()
         self.level: float | None = None
         self.spread: float | None = None
         self.passed = self.surprise = self.variance = 0.0
 
     @property
     def ready(self) -> bool:
-        return self.critic.updates >= _READY_UPDATES and self.passed >= _READY_SAMPLES
-
-    @property
-    def experience(self) -> float:
-        """From 0 to 1, as effective samples of p accumulate."""
-        return min(1.0, self.passed / _SEASONED)
-
-    @property
-    def prior(self) -> float:
-        """The share of Z that every prefix is presumed to be worth.
-
-        Where successes are rare, seeing none after a prefix says little. A critic that took it at face value would
-        herd the policy into the first phrase that worked.
-        """
-        expected = 2048 * math.exp(-self.target.report.kl) if self.target.report.groups else 0.0
-        return max(1 / (1 + expected / _PRIOR + self.passed / 128), math.exp(-_RANGE))
+        return self.memory.additions >= _READY_UPDATES and self.passed >= _READY_SAMPLES
 
     @property
     def share(self) -> float:
@@ -66,42 +57,12 @@ class Credit(Stateful):
         explained = 1 - self.surprise / self.variance if self.variance else 1.0
         return _SHARE * min(max((explained - _BLIND) / (_SIGHTED - _BLIND), 0.0), 1.0)
 
-    def read(self, batch: Rollout) -> None:
-        """Learn which tokens the scorers respond to. Samples from any distribution will do."""
-        values = self.target.values(batch, self._names())
-        if self.target.declaration.rewards:
-            values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
-        self.critic.evidence.learn(batch, values.float())
-
-    def study(self, pool: Rollout) -> None:
-        """Learn from the pool that fitted λ, so that token credit can serve from the first step."""
+    def inputs(self, batch: Rollout) -> Tensor:
         target = self.target
-        score, log_weights = target.score(pool), target.log_weights(pool)
-        level = float(log_weights.logsumexp(0)) - math.log(len(pool))
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
-        # Each part's inputs come before its own reading, as they do in training.
-        for rows in order.tensor_split(min(len(pool), max(16, len(pool) // 1024))):
-            part = pool[rows]
-            inputs, to_go = self.inputs(part, target.coefficients(part)), _to_go(part.log_a - part.log_q, score[rows])
-            self.critic.remember(inputs[part.mask], to_go[part.mask], _KEPT, heavy=True)
-            self.critic.updates += 1
-            self.read(part)
-        self.critic.learn(level, None, self.prior, _STUDY_STEPS)
-        self.level, self.passed = level, self.passed + float(effective_size(log_weights, pool.group).sum())
-
-    def decisive(self, batch: Rollout) -> Tensor:
-        """For samples of p: the share of each token's probability that p has and a lacks, 1 − exp(v_t − v_{t+1})."""
-        if not self.ready:
-            return torch.ones(batch.ids.shape)
-        values = self.values(self.inputs(batch, self.target.coefficients(batch)))
-        last = torch.arange(values.shape[1]) >= batch.lengths[:, None] - 1
-        following = torch.where(last, self.target.score(batch)[:, None], values.roll(-1, 1))
-        return (1 - (values - following).exp()).clamp(min=0).float()
-
-    def inputs(self, batch: Rollout, tilts: Tensor) -> Tensor:
-        tilts = torch.nn.functional.pad(tilts, (0, len(self.target.declaration.moments) - tilts.shape[1]))
+        lambdas = pad(target.coefficients(batch), (0, len(target.declaration.moments) - len(target.steered)))
         # On few successes, states teach only that the policy's own prefixes are bad, which drives it off them.
-        return self.critic.inputs(batch, tilts, self.target.reference.max_new_tokens, self.experience**2)
+        trust = min(1.0, self.passed / _SEASONED) ** 2
+        return self.critic.inputs(batch, lambdas, target.reference.max_new_tokens, trust)
 
     def values(self, inputs: Tensor) -> Tensor:
         """v_t ≈ log E_a[b·e^score | x_<t]; `-inf` before anything has passed."""
@@ -119,46 +80,90 @@ class Credit(Stateful):
         baseline = ((ratio * rewards).sum(0) - ratio * rewards + h(values.new_zeros(1))) / (others + 1)
         return self.share * ratio * (rewards - baseline) + (1 - self.share) * sequence[:, None]
 
-    def learn(self, batch: Rollout, inputs: Tensor, score: Tensor) -> None:
+    def decisive(self, batch: Rollout) -> Tensor:
+        """For samples of p: the share of each token's probability that p has and a lacks, 1 − exp(v_t − v_{t+1})."""
+        if not self.ready:
+            return torch.ones(batch.ids.shape)
+        values = self.values(self.inputs(batch))
+        last = torch.arange(values.shape[1]) >= batch.lengths[:, None] - 1
+        following = torch.where(last, self.target.score(batch)[:, None], values.roll(-1, 1))
+        return (1 - (values - following).exp()).clamp(min=0).float()
+
+    def study(self, pool: Rollout) -> None:
+        """Learn from the pool that fitted λ, so that token credit can serve from the first step."""
+        log_weights, score = self.target.log_weights(pool), self.target.score(pool)
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
+        # Each part's inputs come before its own reading, as they do in training.
+        for rows in order.tensor_split(min(len(pool), max(16, len(pool) // 1024))):
+            self._remember(pool[rows], self.inputs(pool[rows]), score[rows])
+        self.level = float(log_weights.logsumexp(0)) - math.log(len(pool))
+        self._fit(self.level, _STUDY_STEPS)
+        self.passed += float(effective_size(log_weights, pool.group).sum())
+
+    def learn(self, batch: Rollout, inputs: Tensor, values: Tensor, score: Tensor) -> None:
         """Called after the batch's advantages are fixed, so no sample is judged by a critic that has seen it."""
         log_weights = total(batch.log_a) - total(batch.log_q) + score
-        log_mean = float(group_logsumexp(log_weights, torch.zeros_like(batch.lengths))) - math.log(len(batch))
+        log_mean = float(log_weights.logsumexp(0)) - math.log(len(batch))
         self.passed += float(effective_size(log_weights, batch.group).sum())
-        if self.level is not None or math.isfinite(log_mean):
-            earlier = log_mean if self.level is None else self.level
-            weight = min(0.25, len(batch) / 512)
-            self.level = earlier + math.log(1 - weight + weight * math.exp(min(log_mean - earlier, 4)))
-            values = self.values(inputs)
-            outcome, foreseen = (
-                softplus(v - self.level) for v in (score, values.gather(1, batch.lengths[:, None] - 1)[:, 0])
-            )
+        self._remember(batch, inputs, score)
+        if self.level is not None:
+            foreseen = softplus(values.gather(1, batch.lengths[:, None] - 1)[:, 0] - self.level)
+            outcome = softplus(score - self.level)
             self.surprise = 0.9 * self.surprise + float((outcome - foreseen).var(correction=0))
             self.variance = 0.9 * self.variance + float(outcome.var(correction=0))
-            returns = log_returns(batch.log_a - batch.log_q, values, score, batch.lengths, _CRITIC_GAMMA)
-            self.critic.remember(inputs[batch.mask], returns[batch.mask], _KEPT, heavy=True)
-            self.critic.learn(self.level, None, self.prior)
-        self.read(batch)
+            weight = min(0.25, len(batch) / 512)
+            self.level += math.log(1 - weight + weight * math.exp(min(log_mean - self.level, 4)))
+            self._fit(self.level)
+        elif math.isfinite(log_mean):
+            self.level = log_mean
 
     def reverse_kl_advantages(self, batch: Rollout, inputs: Tensor, score: Tensor) -> Tensor:
         """log w less its expectation given the prefix. That is only a baseline, so a poor critic adds no bias."""
-        to_go = _to_go(batch.log_a - batch.log_pi, score)
-        mask = batch.mask
-        level, spread = self.level or 0.0, self.spread or 1.0
-        residuals = to_go - level - spread * self.critic(inputs)
+        to_go, mask = _to_go(batch.log_a - batch.log_pi, score), batch.mask
+        residuals = to_go - (self.level or 0.0) - (self.spread or 1.0) * self.critic(inputs)
         self.passed += len(batch)
         weight = max(min(0.25, len(batch) / 128), len(batch) / self.passed)
         self.level = blend(self.level, float(to_go[mask].mean()), weight)
         self.spread = max(blend(self.spread, float((to_go[mask] - self.level).square().mean().sqrt()), weight), 1e-3)
         # These targets follow the policy, so old ones would mislead.
-        self.critic.memory = [values[-2 * _KEPT :] for values in self.critic.memory]
-        self.critic.remember(inputs[mask], to_go[mask], 2 * _KEPT, heavy=False)
-        self.critic.learn(self.level, self.spread)
-        self.read(batch)
+        self.memory.add(2 * _KEPT, None, most=4 * _KEPT, inputs=inputs[mask], returns=to_go[mask].float())
+        self.critic.learn(self.memory, (self.memory["returns"] - self.level) / self.spread, None)
+        self._read(batch)
         return residuals
 
-    def _names(self) -> list[str]:
-        declared = self.target.declaration
-        return list(dict.fromkeys([*declared.moments, *declared.constraints]))
+    def _remember(self, batch: Rollout, inputs: Tensor, score: Tensor) -> None:
+        """Returns are kept without λ and ν, so that the critic follows a change in those at once."""
+        target, sample, log_ratios = self.target, batch.mask.nonzero()[:, 0], batch.log_a - batch.log_q
+        index, names = index_of(map(target.group_of, batch.prompts))
+        places = {name: place for place, name in enumerate(target.report.groups)} if target.steered else {}
+        self.memory.add(
+            _KEPT,
+            _to_go(log_ratios, score)[batch.mask],
+            inputs=inputs[batch.mask],
+            returns=_to_go(log_ratios, target.score(batch, tilted=False))[batch.mask],
+            features=target.values(batch, target.steered)[sample],
+            groups=torch.tensor([places.get(name, 0) for name in names])[index][sample],
+        )
+        self._read(batch)
+
+    def _fit(self, level: float, steps: int | None = None) -> None:
+        memory, report = self.memory, self.target.report
+        returns = memory["returns"]
+        if self.target.steered:
+            names, (places, index) = list(report.groups), memory["groups"].unique(return_inverse=True)
+            returns = returns + self.tilt([names[place] for place in places.tolist()], index, memory["features"])
+        # Where successes are rare, seeing none after a prefix says little, and a critic that believed it would herd
+        # the policy into the first phrase that worked. So every prefix is presumed to be worth this share of Z.
+        expected = 256 * math.exp(-report.kl) if report.groups else 0.0
+        prior = max(1 / (1 + expected + self.passed / 128), math.exp(-_RANGE))
+        self.critic.learn(memory, (returns - level).float(), prior, steps)
+
+    def _read(self, batch: Rollout) -> None:
+        """Learn which tokens the scorers respond to."""
+        values = self.target.values(batch, self.names)
+        if self.target.declaration.rewards:
+            values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
+        self.critic.evidence.learn(batch, values.float())
 
 
 def _to_go(log_ratios: Tensor, score: Tensor) -> Tensor:

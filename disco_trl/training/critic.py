@@ -47,10 +47,39 @@ class TokenEvidence(Stateful):
         return torch.cat([evidence.cummax(1).values, evidence.cummin(1).values, evidence.cumsum(1).tanh()], 2) * 4
 
 
-class Critic(Stateful):
-    """An MLP of the reference's state, the evidence so far, the position and the current λ."""
+class Memory(Stateful):
+    """A weighted sample of recent tokens, by column.
 
-    saved = ("evidence", "net", "optimizer", "updates", "memory")
+    One batch rarely holds a success for each kind of prefix, and Adam on batch after batch would undervalue the kinds
+    that succeed least. The memory holds enough of them.
+    """
+
+    saved = ("columns", "additions")
+
+    def __init__(self) -> None:
+        self.columns: dict[str, Tensor] = {}
+        self.additions = 0
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name]
+
+    def add(self, keep: int, log_importance: Tensor | None, most: int | None = None, **columns: Tensor) -> None:
+        """Keep about `keep` of these tokens. Important ones are likelier to be kept, and then weigh less."""
+        tokens = len(columns["inputs"])
+        chance = torch.full((tokens,), 1 / tokens, dtype=torch.float64)
+        if log_importance is not None and log_importance.isfinite().any():
+            chance = (chance + (log_importance / 2).softmax(0)) / 2
+        chance = (chance * keep).clamp(max=1)
+        kept = torch.rand(tokens, generator=torch.Generator().manual_seed(self.additions)) < chance
+        for name, values in {**columns, "weights": (1 / chance).float()}.items():
+            self.columns[name] = torch.cat([self.columns.get(name, values[:0]), values[kept]])[-(most or _MEMORY) :]
+        self.additions += 1
+
+
+class Critic(Stateful):
+    """An MLP of the reference's state, the evidence so far, the position and λ."""
+
+    saved = ("evidence", "net", "optimizer")
 
     def __init__(self, vocabulary: int, scorers: int, moments: int, seed: int) -> None:
         self.evidence = TokenEvidence(vocabulary, scorers)
@@ -62,16 +91,14 @@ class Critic(Stateful):
         for unused in (last.weight, last.bias, first.weight[:, : 2 * SKETCH]):
             nn.init.zeros_(unused)
         self.optimizer = torch.optim.AdamW(self.net.parameters(), 3e-3, weight_decay=0.1, fused=True)
-        self.updates = 0
-        self.memory: list[Tensor] = []
 
-    def inputs(self, batch: Rollout, tilts: Tensor, cap: int, trust: float) -> Tensor:
-        """`tilts` is each sample's λ + ν, padded to the number of declared moments. `trust` scales the states."""
+    def inputs(self, batch: Rollout, lambdas: Tensor, cap: int, trust: float) -> Tensor:
+        """`lambdas` is each sample's λ, padded to the number of declared moments. `trust` scales the states."""
         samples, tokens = batch.ids.shape
         position = torch.arange(tokens)
         clock = torch.stack([2 * position / cap - 1, 2 / (cap - position).clamp(min=1), position == 0], 1)
         states = torch.zeros(samples, tokens, SKETCH) if batch.states is None else batch.states * trust / 2
-        fixed = torch.cat([states[:, 0], (tilts / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
+        fixed = torch.cat([states[:, 0], (lambdas / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
         evidence = self.evidence.before_each_token(batch.ids)
         return torch.cat([states, fixed, evidence, clock.expand(samples, -1, -1)], 2)
 
@@ -79,32 +106,16 @@ class Critic(Stateful):
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.net(inputs)[..., 0].double()
 
-    def remember(self, inputs: Tensor, targets: Tensor, keep: int, heavy: bool) -> None:
-        """Add about `keep` of these tokens to the memory. If `heavy`, large targets are favoured, and weigh less."""
-        chance = torch.full((len(targets),), 1 / len(targets), dtype=torch.float64)
-        if heavy and targets.isfinite().any():
-            chance = (chance + (targets / 2).softmax(0)) / 2
-        chance = (chance * keep).clamp(max=1)
-        kept = torch.rand(len(chance), generator=torch.Generator().manual_seed(self.updates)) < chance
-        new = inputs[kept], targets[kept].float(), (1 / chance[kept]).float()
-        self.memory = [torch.cat(parts)[-_MEMORY:] for parts in zip(*filter(None, (self.memory, new)), strict=True)]
-
-    def learn(self, level: float, spread: float | None, prior: float = 0.0, steps: int = _STEPS) -> None:
-        """Fit the remembered targets less `level`: their log-mean-exp or, given their `spread`, their scaled mean.
-
-        One batch rarely holds a success for each kind of prefix, and Adam on batch after batch would undervalue the
-        kinds that succeed least. The memory holds enough of them.
-        """
-        inputs, targets, weights = self.memory
-        generator = torch.Generator().manual_seed(self.updates)
+    def learn(self, memory: Memory, targets: Tensor, prior: float | None, steps: int | None = None) -> None:
+        """Fit the mean of `targets` or, given a `prior`, the log of that prior plus their mean exponential."""
+        inputs, weights = memory["inputs"], memory["weights"] / memory["weights"].mean()
+        generator = torch.Generator().manual_seed(memory.additions)
         with torch.enable_grad():
-            for _ in range(steps):
+            for _ in range(steps or _STEPS):
                 rows = torch.randperm(len(inputs), generator=generator)[:_BATCH]
                 outputs = self.net(inputs[rows])[:, 0]
-                errors = (targets[rows] - level) / (spread or 1) - outputs.detach()
-                pull = errors.clamp(-5, 5) if spread else errors.exp() + prior * (-outputs.detach()).exp() - 1
-                pull = (pull * weights[rows] / weights.mean()).clamp(max=100)
-                (-(pull * outputs).mean()).backward()
+                errors = targets[rows] - outputs.detach()
+                pull = errors.clamp(-5, 5) if prior is None else errors.exp() + prior * (-outputs.detach()).exp() - 1
+                (-((pull * weights[rows]).clamp(max=100) * outputs).mean()).backward()
                 self.optimizer.step()
                 self.optimizer.zero_grad()
-        self.updates += 1

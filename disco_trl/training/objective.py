@@ -38,8 +38,8 @@ class Objective(Stateful):
     ) -> None:
         self.target, self.h, self.reverse = target, pseudo_reward(divergence), divergence == "reverse_kl"
         self.token_credit, self.match_moments = token_credit, match_moments
-        self.normaliser, self.credit = Normaliser(), Credit(target, seed)
         self.correction, self.sharpening = MomentCorrection(target), Sharpening(constraint_rate or 0.0)
+        self.normaliser, self.credit = Normaliser(), Credit(target, seed, self.correction.tilt)
         self.baseline: float | None = None
         self.power: float | None = None
         # How many of the last batch's samples, in effect, showed the way toward p.
@@ -52,10 +52,12 @@ class Objective(Stateful):
 
     def __call__(self, batch: Rollout, step: int, steps: int) -> tuple[Rollout, dict[str, float]]:
         """The batch with per-token advantages of about unit size, and figures to log."""
-        target, nu = self.target, self.correction.nu(batch)
-        score = target.score(batch) + self.correction.tilt(batch, nu)
+        target = self.target
+        index, groups = index_of(map(target.group_of, batch.prompts))
+        tilt = self.correction.tilt(groups, index, target.values(batch, target.steered))
+        score, nu = target.score(batch, tilted=False) + tilt, self.correction.nu(groups)
         ratio = (total(batch.log_pi) - total(batch.log_q)).exp()
-        inputs = self.credit.inputs(batch, target.coefficients(batch) + nu)
+        inputs = self.credit.inputs(batch)
         if not score.isfinite().any():
             warnings.warn("No sample in a batch met the constraints, so that step learns nothing.", stacklevel=2)
 
@@ -97,7 +99,7 @@ class Objective(Stateful):
         self.baseline = blend(self.baseline, float((ratio * self.h(log_w)).mean()), 0.1)
         # A window full of the prompt's own samples has no use for a guess.
         if self.token_credit or group.bincount().min() < WINDOW:
-            self.credit.learn(batch, inputs, score)
+            self.credit.learn(batch, inputs, values, score)
         return tokens
 
     def _reverse_kl(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from ..target.target import Target
 from .state import Stateful, blend
 
 # In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.
-_GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 32.0, 0.5, 4.0, 2.0
+_GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 48.0, 0.5, 4.0, 2.0
 
 
 class MomentCorrection(Stateful):
     """ν, added to λ in the training weights alone, which integrates each group's error in the moments."""
 
-    saved = ("integrals", "errors", "units", "reward_spread", "pass_rate")
+    saved = ("integrals", "errors", "units", "reward_spread", "pass_rate", "remaining")
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -25,27 +25,29 @@ class MomentCorrection(Stateful):
         self.units: Tensor | None = None
         self.reward_spread: float | None = None
         self.pass_rate: float | None = None
+        self.remaining = 1.0
 
-    def nu(self, batch: Rollout) -> Tensor:
-        """`(samples, steered)`."""
-        index, groups = index_of(map(self.target.group_of, batch.prompts))
+    def nu(self, groups: list[str]) -> Tensor:
+        """`(groups, steered)`."""
         zero = torch.zeros(len(self.target.steered), dtype=torch.float64)
         integrals = torch.stack([self.integrals.get(group, zero) for group in groups])
         errors = torch.stack([self.errors.get(group, zero) for group in groups])
-        nu = (integrals + _PROPORTIONAL * errors).clamp(-_BOUND, _BOUND)
-        return nu[index] * self._strength() / (1 if self.units is None else self.units)
+        nu = (integrals + _PROPORTIONAL * self.remaining * errors).clamp(-_BOUND, _BOUND)
+        return nu * self._strength() / (1 if self.units is None else self.units)
 
-    def tilt(self, batch: Rollout, nu: Tensor) -> Tensor:
-        """ν·(φ − μ). Centring on μ keeps Z nearly still as ν moves, so earlier estimates of it stay valid."""
-        low, high = torch.from_numpy(self.target.bounds)
+    def tilt(self, groups: list[str], index: Tensor, values: Tensor) -> Tensor:
+        """λ·φ + ν·(φ − μ). Centring on μ keeps Z nearly still as ν moves, so earlier estimates of it stay valid."""
+        nu, (low, high) = self.nu(groups), torch.from_numpy(self.target.bounds)
         goal = torch.where(nu > 0, low, high).nan_to_num(posinf=0, neginf=0)
-        return (nu * (self.target.values(batch, self.target.steered) - goal)).sum(1)
+        return ((self.target.lambdas_of(groups) + nu)[index] * values - (nu * goal)[index]).sum(1)
 
     def update(self, batch: Rollout, ratio: Tensor, step: int, steps: int) -> None:
         """`ratio` is π/q, so that the moments measured are the policy's."""
         target = self.target
         values, passes = target.values(batch, target.steered), target.passes(batch)
         self._measure(batch, values, passes)
+        progress = (step + 1) / steps
+        self.remaining = 1 - progress
         if step < steps / 8 or self.units is None:
             return
         # Until most samples pass, the moment over all of them says little of the moment under p.
@@ -60,7 +62,8 @@ class MomentCorrection(Stateful):
             if not size > 0:
                 continue
             below, above = (((side - moment) / self.units).clamp(-1, 1) for side in (low, high))
-            gain = min(_GAIN / steps * size / fair_share, _STEP_GAIN * min(1.0, size / 16))
+            # The gain falls toward the end, until sampling noise would move a binary moment by about one point.
+            gain = min(_GAIN / steps * size / fair_share, _STEP_GAIN, size / 220 / progress**2)
             integral = self.integrals.get(group, torch.zeros_like(moment))
             # Pushing up from the low side and down from the high one; in between, the correction only relaxes.
             up = (integral + gain * below).clamp(min=0) * low.isfinite()
