@@ -26,6 +26,8 @@ def train(options):
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+    # Processor seconds on a CPU, so that runs can share a machine.
+    clock = time.perf_counter if torch.cuda.is_available() else time.process_time
     kind, rate, epochs, samples = options.only.split(":")
     torch.manual_seed(0)
     arguments = {
@@ -60,9 +62,9 @@ def train(options):
 
         config = GDCConfig(**shared, **sampling(options), max_steps=int(samples) // options.batch)
         trainer = DistributionalTrainer(config, reward_funcs=sentiment(), **arguments)
-    start = time.perf_counter()
+    start = clock()
     trainer.train()
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     trainer.save_model(shared["output_dir"])
     keys = ("objective/kl", "objective/scores") if kind == "ppo" else ("kl_pi_a", "reward")
     curve = [[entry[key] for key in keys] for entry in trainer.state.log_history if keys[0] in entry]
@@ -119,8 +121,8 @@ def main():
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--samples", type=int, default=2048)
-    parser.add_argument("--settings", nargs="+", default=["1e-4:4", "3e-4:1", "1e-4:1"], help="PPO's, as RATE:EPOCHS.")
+    parser.add_argument("--samples", type=int, default=1024)
+    parser.add_argument("--settings", nargs="+", default=["1e-4:1"], help="PPO's, as RATE:EPOCHS.")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
@@ -133,7 +135,7 @@ def main():
     from disco_trl.target.tables import Table
 
     runs = [f"ppo:{setting}:{options.samples}" for setting in options.settings]
-    runs += [f"disco_trl:auto:1:{options.samples // share}" for share in (2, 1)]
+    runs += [f"disco_trl:auto:1:{options.samples * quarters // 4}" for quarters in (3, 4)]
     name = f"rlhf-{options.model}-{options.tokens}"
     results = [kept(f"{name}-{run}", lambda run=run: run_and_judge(run, options)) for run in runs]
     print(Table({key: value for key, value in result.items() if key != "curve"} for result in results))

@@ -14,7 +14,8 @@ model, config = configure(
     moments_by="prompt",
     max_completion_length=6,
     max_steps=112,
-    eval_samples=3200,
+    fit_samples=2048,
+    eval_samples=2400,
 )
 prompts = [f"The {occupation} said that" for occupation in ("engineer", "nurse", "doctor", "teacher")]
 trainer = DistributionalTrainer(

@@ -181,6 +181,7 @@ def test_one_column_text_parquet_and_saved_datasets(tmp_path):
     [
         ("a.csv", b"text,kind\na,b", "no header row with a column 'prompt'"),
         ("a.csv", b"prompt,kind\none, two,b", "line 2, has a value under no heading"),
+        ("a.csv", b"prompt,kind\na,b\nTotal: 1", "line 3, has fewer values"),
         ("a.csv", b"prompt,kind\n,b", "line 2, has no 'prompt'"),
         ("a.csv", b'prompt,kind\n"a,b\nc,d', "unclosed quote"),
         ("a.csv", "prompt\né".encode("cp1252"), "not UTF-8"),

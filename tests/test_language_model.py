@@ -196,6 +196,7 @@ def test_centring_the_head_keeps_half_precision_accurate():
 
 @pytest.mark.parametrize(("spread", "chosen"), [(0.05, torch.bfloat16), (1.0, None)])
 def test_half_precision_is_used_only_where_its_error_is_small(monkeypatch, spread, chosen):
+    monkeypatch.setattr("disco_trl.lm.checks._WORTH_HALVING", 0)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     assert (
         tiny.language_model(tiny.model("llama", vocab_size=500, spread=spread), precision="auto").shortcuts.autocast

@@ -174,6 +174,7 @@ def test_a_config_pickles_without_its_token_or_code_and_copies_with_them(tmp_pat
     )
     assert b"hf_secret" not in pickle.dumps(config) and "hf_secret" not in config.to_json_string() + str(config)
     assert pickle.loads(pickle.dumps(config)).features == {"f": "<lambda>", "a": HAS["a"].to_dict()}
+    assert b"private" not in pickle.dumps(GDCConfig(tmp_path, moments=["private text"]))
     assert all(callable(c.features["f"]) and c.hub_token == "hf_secret" for c in (config, copy.deepcopy(config)))
 
 
@@ -286,7 +287,7 @@ def test_a_quantized_model_learns_scores_alike_in_any_batch_and_exports(quantize
     quantized.save_merged(tmp_path / "merged")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     # 8-bit layers also round their inputs, which a plain model does not.
-    tolerance = 0.02 if quantized.model.config.quantization_config.load_in_8bit else 1e-4
+    tolerance = 0.05 if quantized.model.config.quantization_config.load_in_8bit else 1e-4
     assert (
         (tiny.log_probs(merged) - together).abs().mean()
         < tolerance

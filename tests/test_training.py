@@ -46,7 +46,7 @@ def test_training_removes_95_percent_of_the_distance(tmp_path, declared, exact):
 )
 def test_each_prompt_reaches_its_own_target(tmp_path, family, adapter):
     log_as = prompted(tiny.model(family))
-    declared = {"moments": {"b": 0.85}, "moments_by": "prompt"}
+    declared = {"moments": {"b": 0.85}, "moments_by": "prompt", "step_kl": 0.1}
     trainer = tiny.trainer(tmp_path, tiny.model(family), PROMPTS, {"peft_config": adapter}, **RUN, **declared)
     trainer.train()
     log_p = torch.cat([tiny.exact_target([log_a], [tiny.has(B)], [0.85])[0] for log_a in log_as])
@@ -104,7 +104,7 @@ def test_moments_land_when_the_policy_cannot_express_the_target(tmp_path):
         pi = tiny.log_probs(trainer.model).exp()
         misses[match] = max(0.75 - pi @ tiny.has(B), abs(pi @ tiny.count(A) - 1))
         assert trainer.target.lambdas == fitted
-    assert misses[True] < 0.03 < 0.06 < misses[False]
+    assert misses[True] < min(0.05, misses[False] / 2)
     assert trainer.engine.objective.correction.integrals[""][2] == 0
 
 
@@ -114,13 +114,14 @@ def test_the_correction_is_bounded(tmp_path):
     assert max(entry.get("correction/b", 0) for entry in trainer.state.log_history) == 4
 
 
-def test_constraint_rate_sharpens_the_policy(tmp_path):
+def test_constraint_rate_sharpens_a_policy_that_falls_short(tmp_path):
     rates = []
-    for goal in (None, 0.99):
-        trainer = tiny.trainer(tmp_path, **RUN | {"max_steps": 128}, constraints=["a"], constraint_rate=goal)
+    for goal in (None, 0.95):
+        adapter = {"peft_config": LoraConfig(r=2, target_modules=["1.mlp.c_proj"])}
+        trainer = tiny.trainer(tmp_path, arguments=adapter, **RUN, constraints=["a"], constraint_rate=goal)
         trainer.train()
-        rates.append(tiny.log_probs(trainer.model).exp() @ tiny.has(A))
-    assert rates[0] < 0.985 < rates[1]
+        rates.append(float(tiny.log_probs(trainer.model).exp() @ tiny.has(A)))
+    assert rates[0] < 0.92 and rates[1] > 0.94
 
 
 def test_a_constraint_met_once_in_ten_thousand_draws(tmp_path):

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from io import TextIOWrapper
 
 COMMANDS = {
     "audit": "Measure the features on the model, and on the tuned policy if output_dir holds one.",
@@ -40,6 +41,8 @@ def main(arguments: list[str] | None = None) -> int:
         print(_HELP % "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()))
         return 0 if arguments else 2
     results = sys.stdout
+    if isinstance(results, TextIOWrapper):
+        results.reconfigure(encoding="utf-8")
     try:
         if arguments[0] not in COMMANDS and "--help-all" not in arguments:
             raise ValueError(f"{arguments[0]!r} is not a command. Use one of: {', '.join(COMMANDS)}.")

@@ -127,12 +127,15 @@ def _table(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
         for cells in reader:
             line, cells = top + 1 + reader.line_num, [cell.strip(" \t\xa0") for cell in cells]
             named = [name.strip() for name in header] + [""] * len(cells)
+            if not any(cells) or cells == ["```"] or cells == named[: len(header)]:
+                continue
+            if any(named[len(cells) :]):
+                raise ValueError(f"{path}, line {line}, has fewer values than the header has columns.")
             if any(cell and not name for name, cell in list(zip(named, cells, strict=False))[1:]):
                 raise ValueError(
                     f"{path}, line {line}, has a value under no heading. Quote text that holds {separator!r}."
                 )
-            if any(cells) and cells != named[: len(header)]:
-                yield line, {name: cell for name, cell in zip(named, cells, strict=False) if name}
+            yield line, {name: cell for name, cell in zip(named, cells, strict=False) if name}
     except csv.Error as error:
         raise ValueError(
             f"{path}, line {top + 1 + reader.line_num}, has a stray or unclosed quote: {error}."

@@ -125,7 +125,7 @@ def _read_yaml(path: Path) -> dict:
     try:
         values = yaml.load(read_text(path), _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a valid config: {error}") from error
+        raise ValueError(f"{path} is not a valid config: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold `option: value` lines.")
     # Aliases can make a small file unfold without end.

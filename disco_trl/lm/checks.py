@@ -19,6 +19,8 @@ Precision = torch.dtype | Literal["auto"] | None
 # Mean absolute error per token, in nats: what rounding explains in float32 and in fewer bits, and what we accept
 # from a reduced precision that nobody asked for.
 _FLOAT32_ERROR, _ROUNDED_ERROR, _AUTOCAST_ERROR = 2e-3, 0.2, 0.02
+# Smaller models are bound by overhead, so fewer bits would cost accuracy and buy nothing.
+_WORTH_HALVING = 10_000_000
 
 
 def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: bool = False) -> None:
@@ -32,7 +34,7 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
     """
     network = lm.network
     probe = _Probe(lm)
-    full = network.base.dtype == torch.float32 and not getattr(network.base, "is_quantized", False)
+    full = network.is_float32
     tolerance = _FLOAT32_ERROR if full else _ROUNDED_ERROR
     chosen = Shortcuts()
 
@@ -57,7 +59,9 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
         attempt(probe.decoding_error, merge=True)
     if precision != "auto":
         chosen = replace(chosen, autocast=precision)
-    elif full and not sharded and _has_fast_bfloat16(network.device):
+    elif (
+        full and not sharded and network.base.num_parameters() >= _WORTH_HALVING and _has_fast_bfloat16(network.device)
+    ):
         attempt(probe.scoring_error, _AUTOCAST_ERROR, autocast=torch.bfloat16)
     lm.exact = full and chosen.autocast is None
     single_gpu = network.device.type == "cuda" and len({p.device for p in network.model.parameters()}) == 1

@@ -1,6 +1,7 @@
 """Record which model a distribution is, and check another against that record."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,14 @@ def identify(lm: LanguageModel) -> dict[str, Any]:
             revision = Path(cached).parent.name if isinstance(cached, str) else None
         quantization = getattr(base.config, "quantization_config", None) if hasattr(base, "hf_quantizer") else None
         tokens = torch.arange(1, 17).reshape(8, 2) * 7919 % lm.network.vocabulary
-        scores = lm.score([(int(token),) for token in tokens[:, 1].flip(0)], tokens, torch.full((8,), 2))
+        plain = lm.variant()
+        plain.use(replace(lm.shortcuts, autocast=None))
+        scores = plain.score([(int(token),) for token in tokens[:, 1].flip(0)], tokens, torch.full((8,), 2))
         lm.identity = {
             "name": name,
             "revision": revision,
             "quantization": quantization.to_dict() if quantization is not None else None,
-            "float32": lm.exact,
+            "float32": lm.network.is_float32,
             "fingerprint": [round(value, 5) for value in scores.flatten().tolist()],
         }
     return lm.identity

@@ -58,6 +58,10 @@ class Network:
         return self.base.device
 
     @property
+    def is_float32(self) -> bool:
+        return self.base.dtype == torch.float32 and not getattr(self.base, "is_quantized", False)
+
+    @property
     def decoder_start(self) -> int:
         for source in (self.base.generation_config, self.config):
             if getattr(source, "decoder_start_token_id", None) is not None:

@@ -20,7 +20,7 @@ _TRAINER_ONLY = (
 
 
 # A dict, or on the command line its JSON.
-Keywords = dict | str
+Keywords = dict | str | None
 
 
 @name_other_generation(_TRAINER_ONLY, "Trainer-style", "disco_trl.ppo")

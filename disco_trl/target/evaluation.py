@@ -146,10 +146,13 @@ def spread_over(target: Target, dataset: Any, samples: int, distinct: int, seed:
     return [prompt for prompt in prompts for _ in range(math.ceil(samples / len(prompts)))], sampled
 
 
-def draw_many(target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, weigh: bool = True) -> Rollout:
-    """`Target.draw` in blocks, with progress."""
+def draw_many(
+    target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, measuring: bool = True
+) -> Rollout:
+    """`Target.draw` in blocks, with progress. For `measuring`, samples are stratified and all have log a."""
     starts = tqdm(range(0, len(prompts), _BLOCK), "Sampling", delay=5, leave=False, disable=target.world.rank > 0)
-    return Rollout.join([target.draw(prompts[i : i + _BLOCK], sampler, *seed, i, weigh_failed=weigh) for i in starts])
+    options = {"weigh_failed": measuring, "stratified": measuring}
+    return Rollout.join([target.draw(prompts[i : i + _BLOCK], sampler, *seed, i, **options) for i in starts])
 
 
 def describe_samples(target: Target, batch: Rollout, sampled_prompts: bool) -> Evaluation:

@@ -228,7 +228,7 @@ class QRS:
 
     def _draw(self, jobs: list[_Job], sizes: list[int], *seed: Any) -> list[Rollout]:
         prompts = [job.prompt for job, size in zip(jobs, sizes, strict=True) for _ in range(size)]
-        batch = draw_many(self.target, prompts, self.sampler, *seed, jobs[0].index, jobs[0].drawn, weigh=False)
+        batch = draw_many(self.target, prompts, self.sampler, *seed, jobs[0].index, jobs[0].drawn, measuring=False)
         return [batch[rows] for rows in torch.arange(len(batch)).split(sizes)]
 
     def _pool(self, batch: Rollout) -> WeightPool | None:

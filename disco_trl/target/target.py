@@ -14,7 +14,7 @@ from ..lm.checks import choose_shortcuts
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import Prompt, as_rows
-from ..maths.groups import index_of
+from ..maths.groups import index_of, members
 from ..scorers.base import suggestion
 from ..scorers.calling import call_scorers, require_binary, text_of
 from . import saving
@@ -215,10 +215,21 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
-    def draw(self, prompts: list[Prompt], sampler: Sampler, *seed: Any, weigh_failed: bool = False) -> Rollout:
-        """One scored sample per entry of `prompts`, from all processes. Only those that pass need log a."""
+    def draw(
+        self, prompts: list[Prompt], sampler: Sampler, *seed: Any, weigh_failed: bool = False, stratified: bool = False
+    ) -> Rollout:
+        """One scored sample per entry of `prompts`, from all processes. Only those that pass need log a.
+
+        If `stratified`, each prompt's uniforms are a Latin hypercube. Every sample is still exact, and means are less
+        noisy than their standard errors say, but the samples are no longer independent.
+        """
         rows = self.world.share(len(prompts))
-        uniforms = self.reference.uniforms(len(prompts), *seed)[rows]
+        uniforms = self.reference.uniforms(len(prompts), *seed)
+        if stratified:
+            ranks = self.reference.uniforms(len(prompts), *seed, "strata")
+            for own in members(index_of(prompt.key for prompt in prompts)[0]):
+                uniforms[own] = (ranks[own].argsort(0) + uniforms[own]) / len(own)
+        uniforms = uniforms[rows]
 
         def work() -> Rollout | None:
             if not len(uniforms):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._trl import BaseConfig, get_callable_name
@@ -112,7 +112,8 @@ class GDCConfig(BaseConfig):
         # Unless asked for, half precision waits for a measurement of its error, and chunking bounds memory.
         self.bf16: Any = bool(self.bf16)
         if self.gradient_checkpointing is None and not getattr(self, "activation_checkpointing", None):
-            setattr(self, "activation_checkpointing" if hasattr(self, "activation_checkpointing") else _OLD_NAME, False)
+            renamed = hasattr(self, "activation_checkpointing")  # In transformers 5.23.
+            setattr(self, "activation_checkpointing" if renamed else "gradient_checkpointing", False)
         super().__post_init__()
 
     def resolve(self, tokenizer: Any, rows: int | None) -> dict[str, Any]:
@@ -138,12 +139,15 @@ class GDCConfig(BaseConfig):
             raise ValueError("neftune_noise_alpha makes log-probabilities random, so the weights would be wrong.")
 
     def to_dict(self) -> dict[str, Any]:
-        public = {entry.name: _plain(getattr(self, entry.name)) for entry in fields(self) if entry.name in _DECLARED}
-        return {**super().to_dict(), **public}
+        return {**super().to_dict(), **self._public()}
+
+    def _public(self) -> dict[str, Any]:
+        public = {name: _plain(getattr(self, name)) for name in _DECLARED}
+        return public if isinstance(self.moments, Mapping | None) else {**public, "moments": "from a corpus"}
 
     def __getstate__(self) -> dict[str, Any]:
         """`Trainer` pickles its config beside the model and uploads it, so this holds no token, code or corpus."""
-        return {**vars(self), **{name: _plain(getattr(self, name)) for name in _DECLARED}, "hub_token": None}
+        return {**vars(self), **self._public(), "hub_token": None}
 
     def __copy__(self) -> "GDCConfig":
         other = object.__new__(type(self))
@@ -162,7 +166,6 @@ class GDCConfig(BaseConfig):
     __str__ = __repr__
 
 
-_OLD_NAME = "gradient_checkpointing"
 _DECLARED = ("features", "moments", "constraints", "divergence", "model_init_kwargs")
 _POSITIVE = ("beta", "temperature", "constraint_rate", "epsilon", "step_kl", "stop_tolerance")
 _COUNTS = (
@@ -177,10 +180,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items() if key != "token"}
     if isinstance(value, list | tuple):
-        is_corpus = len(value) > 2 and all(isinstance(item, str | Mapping) for item in value)
-        return f"{len(value)} items" if is_corpus and len(value) > 100 else [_plain(item) for item in value]
+        return [_plain(item) for item in value]
     if callable(value):
         return to_dict(value) or get_callable_name(value)
-    return (
-        value.item() if hasattr(value, "item") else type(value).__name__ if hasattr(value, "__iter__") else str(value)
-    )
+    return value.item() if hasattr(value, "item") else str(value)

@@ -91,6 +91,7 @@ class DistributionalTrainer(PersistentTrainer):
             raise ValueError("use_vllm makes vLLM the proposal, so it cannot be combined with another.")
         model, tokenizer = load_policy(args, model, processing_class, peft_config, quantization_config)
         self.remember_settings(model)
+        args._n_gpu = min(args.n_gpu, 1)  # DataParallel would split our packed rows. Several GPUs need a launcher.
         super().__init__(
             model=model,
             args=args,
