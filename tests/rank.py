@@ -1,4 +1,4 @@
-"""One process of a distributed test: `rank.py BACKEND FOLDER`. With the backend `single`, the run to compare with."""
+"""One process of a distributed test: `rank.py BACKEND FOLDER`. `single` and `plain` are the runs to compare with."""
 
 import os
 import sys
@@ -10,7 +10,9 @@ from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from peft import LoraConfig
 
+from disco_trl.lm.checks import choose_shortcuts
 from disco_trl.lm.model import padded
+from disco_trl.training import setup
 
 
 def backend_settings(backend):
@@ -26,6 +28,9 @@ def backend_settings(backend):
 
         AcceleratorState.__init__ = with_fsdp
         return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
+    if backend == "plain":
+        # Sharded models take no shortcuts, so their critic reads logits. This is one process that does the same.
+        setup.choose_shortcuts = lambda lm, precision, sharded: choose_shortcuts(lm, precision, sharded=True)
     if backend.startswith("zero"):
         os.environ["DS_ACCELERATOR"] = "cpu"
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.NO)
@@ -39,7 +44,8 @@ def backend_settings(backend):
 
 def main(backend, folder):
     settings, processes, seen = backend_settings(backend), int(os.environ.get("WORLD_SIZE", 1)), []
-    failing = []
+    failing, base = [], Path(folder, f"base-{os.environ.get('RANK')}")
+    tiny.model("llama").save_pretrained(base)
 
     def spy(completions, prompts, **columns):
         seen.append(completions)
@@ -50,7 +56,7 @@ def main(backend, folder):
     def make():
         return tiny.trainer(
             folder,
-            tiny.model("llama"),
+            str(base),
             ["a", "b c d a b c", "d"],
             {"peft_config": LoraConfig(target_modules="all-linear"), "eval_dataset": ["a", "d", "d"]},
             features={**tiny.HAS, "spy": spy},

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,9 @@ SCRIPT = Path(__file__).with_name("rank.py")
 def launch(backend, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master_addr", "127.0.0.1", "--master_port", str(free.getsockname()[1])]
-    launcher = [] if backend == "single" else ["-m", "torch.distributed.run", "--nproc_per_node", "2", *address]
+    launcher = (
+        [] if backend in ("single", "plain") else ["-m", "torch.distributed.run", "--nproc_per_node", "2", *address]
+    )
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     environment = os.environ | loopback | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
@@ -32,8 +35,8 @@ def launch(backend, folder):
 
 
 @pytest.fixture(scope="module")
-def single(tmp_path_factory):
-    return launch("single", tmp_path_factory.mktemp("single"))[0]
+def alone(tmp_path_factory):
+    return cache(lambda backend: launch(backend, tmp_path_factory.mktemp(backend))[0])
 
 
 @pytest.mark.parametrize(
@@ -45,8 +48,8 @@ def single(tmp_path_factory):
         pytest.param("zero3", "DEEPSPEED", marks=pytest.mark.deepspeed),
     ],
 )
-def test_two_processes_match_one(single, tmp_path, backend, kind):
-    ranks = launch(backend, tmp_path)
+def test_two_processes_match_one(alone, tmp_path, backend, kind):
+    ranks, single = launch(backend, tmp_path), alone("single" if backend == "ddp" else "plain")
     policy, reference = single["scores"]
     assert [(rank["backend"], rank["processes"]) for rank in ranks] == [(kind, 2)] * 2 and single["processes"] == 1
     assert ranks[0]["drawn"] != ranks[1]["drawn"] and ranks[0]["drawn"] + ranks[1]["drawn"] == single["drawn"]

@@ -133,6 +133,7 @@ def test_the_window_removes_the_bias_of_a_small_groups_z(size):
             errors[name].append((h(log_weights[x] - log_z) - true[x]) * (tiny.count(B)[x] - q @ tiny.count(B)))
     signal = q @ (true * (tiny.count(B) - q @ tiny.count(B)))
     own, window = (abs(torch.cat(errors[name][200:]).mean() / signal) for name in errors)
+    print(f"Relative bias with {size} per prompt: {own:.1%} alone, {window:.1%} with the window.")
     assert window < min(own / 4, 0.06)
 
 

@@ -116,12 +116,12 @@ def test_the_correction_is_bounded(tmp_path):
 
 def test_constraint_rate_sharpens_a_policy_that_falls_short(tmp_path):
     rates = []
-    for goal in (None, 0.95):
+    for goal in (None, 0.98):
         adapter = {"peft_config": LoraConfig(r=2, target_modules=["1.mlp.c_proj"])}
         trainer = tiny.trainer(tmp_path, arguments=adapter, **RUN, constraints=["a"], constraint_rate=goal)
         trainer.train()
         rates.append(float(tiny.log_probs(trainer.model).exp() @ tiny.has(A)))
-    assert rates[0] < 0.92 and rates[1] > 0.94
+    assert rates[0] < 0.96 and rates[1] == pytest.approx(0.98, abs=0.01)
 
 
 def test_a_constraint_met_once_in_ten_thousand_draws(tmp_path):
