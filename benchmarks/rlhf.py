@@ -60,7 +60,12 @@ def train(options):
     else:
         from disco_trl import DistributionalTrainer, GDCConfig
 
-        config = GDCConfig(**shared, **sampling(options), max_steps=int(samples) // options.batch)
+        config = GDCConfig(
+            **shared,
+            **sampling(options),
+            divergence=None if rate == "auto" else rate,
+            max_steps=int(samples) // options.batch,
+        )
         trainer = DistributionalTrainer(config, reward_funcs=sentiment(), **arguments)
     start = clock()
     trainer.train()
@@ -136,6 +141,7 @@ def main():
 
     runs = [f"ppo:{setting}:{options.samples}" for setting in options.settings]
     runs += [f"disco_trl:auto:1:{options.samples * quarters // 4}" for quarters in (3, 4)]
+    runs.append(f"disco_trl:js:1:{options.samples}")
     name = f"rlhf-{options.model}-{options.tokens}"
     results = [kept(f"{name}-{run}", lambda run=run: run_and_judge(run, options)) for run in runs]
     print(Table({key: value for key, value in result.items() if key != "curve"} for result in results))
@@ -149,7 +155,7 @@ def main():
             label=f"{result['run']}, {result['seconds']:.0f} s",
         )
     plot.set(xlabel="KL(π‖a), nats", ylabel="mean reward")
-    plot.legend(frameon=False, fontsize=8, title="trainer:rate:passes:samples", title_fontsize=8)
+    plot.legend(frameon=False, fontsize=8, title="trainer:rate or divergence:passes:samples", title_fontsize=8)
     save_figure(figure, "rlhf")
 
 

@@ -19,7 +19,7 @@ model, config = configure(
     constraints=["compiles"],
     constraint_rate=0.92,
     max_completion_length=64,
-    max_steps=512,
+    max_steps=768,
     eval_samples=2048,
 )
 target = Target(model, constraints=scorers.Compiles(), max_completion_length=config.max_completion_length)

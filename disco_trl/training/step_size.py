@@ -50,23 +50,33 @@ class StepSize(Stateful):
             self._next = batch[rows.long()].sequences
             self.probe = self.probe or self._next
             self._before = self._score(self.policy)
-            # In half precision, any change at all rounds differently. That noise is not distance.
-            self._noise = 0.0 if self.policy.exact else self._distance(self._score(self.policy.variant(chunk_tokens=1)))
+            self._noise = 0.0 if self.policy.exact else self._rounding_noise()
 
     def after(self) -> tuple[float, float] | None:
         """The factor to scale the rate by, and the distance moved, if this step was measured."""
         if self._before is None:
             return None
         moved, self.probe, self._before = self._distance(self._score(self.policy)), self._next, None
-        if moved < 1e-12:  # Nothing passed, so there was no gradient.
+        # Steps that rounding would hide are too short to be of use, whatever the goal.
+        goal = max(self.goal, 2 * self._noise) * self._share**2
+        lost_in_noise = moved < 1.5 * self._noise
+        if moved < 1e-12 or (lost_in_noise and goal < self._noise / 2):  # No gradient, or too early in the warm-up.
             return None
         exponent, limit = (0.5, 8.0) if self.measurements < _SEARCH_STEPS else (0.25, 1.5)
         self.measurements += 1
-        goal = self.goal * self._share**2
-        factor = ((goal + self._noise) / moved) ** exponent if moved > 2 * self._noise else 2.0 if goal > moved else 1.0
+        factor = 2.5 if lost_in_noise else (goal / (moved - self._noise)) ** exponent
         rate = min(max(self.rate * min(max(factor, 1 / 8), limit), _LOWEST), _HIGHEST)
         factor, self.rate = rate / self.rate, rate
         return factor, moved
+
+    def _rounding_noise(self) -> float:
+        """In few bits, any change at all rounds differently. This is the distance that a negligible one shows."""
+
+        def nudge(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+            return embedded * (1 + 2**-7 * torch.arange(embedded.shape[-1]).to(embedded).remainder(2))
+
+        with self.policy.network.base.get_input_embeddings().register_forward_hook(nudge):
+            return self._distance(self._score(self.policy))
 
     def _score(self, policy: LanguageModel) -> Tensor:
         assert self.probe is not None
