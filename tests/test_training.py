@@ -62,7 +62,6 @@ def test_each_prompt_reaches_its_own_target(tmp_path, family, adapter):
         {"num_iterations": 2, "num_mini_batches": 2},
         {"bf16": True},
     ],
-    ids=str,
 )
 def test_every_divergence_and_proposal_gets_there(tmp_path, settings):
     trainer = tiny.trainer(tmp_path, **{**RUN, "max_steps": 48}, moments={"b": 0.8}, match_moments=False, **settings)
