@@ -37,7 +37,8 @@ for kind, family in [("adapter", "gpt2"), ("full", "t5")]:
     exec(re.search("```python(.*?)```", card, re.S)[1], snippet)  # Our own template, to show that it runs.
     torch.testing.assert_close(tiny.log_probs(snippet["model"]), tiny.log_probs(trainer.model), atol=1e-5, rtol=0)
     target = Target.from_pretrained(f"user/{kind}", scorers=mine)
-    torch.testing.assert_close(target.log_score("a", tiny.ALL), trainer.target.log_score("a", tiny.ALL))
+    scores = [own.log_score("a", tiny.ALL) for own in (target, trainer.target)]
+    torch.testing.assert_close(*scores, atol=1e-5, rtol=0)
 """
 
 

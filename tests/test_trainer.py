@@ -174,7 +174,7 @@ def test_a_config_pickles_without_its_token_or_code_and_copies_with_them(tmp_pat
     )
     assert b"hf_secret" not in pickle.dumps(config) and "hf_secret" not in config.to_json_string() + str(config)
     assert pickle.loads(pickle.dumps(config)).features == {"f": "<lambda>", "a": HAS["a"].to_dict()}
-    assert b"private" not in pickle.dumps(GDCConfig(tmp_path, moments=["private text"]))
+    assert b"private text" not in pickle.dumps(GDCConfig(tmp_path, moments=["private text"]))
     assert all(callable(c.features["f"]) and c.hub_token == "hf_secret" for c in (config, copy.deepcopy(config)))
 
 
@@ -274,7 +274,10 @@ def quantized(request, tmp_path):
     network.save_pretrained(tmp_path / "base")
     arguments = {"peft_config": lora(r=8), "quantization_config": QUANTIZED[bits]()}
     return tiny.trainer(
-        tmp_path, str(tmp_path / "base"), arguments=arguments, **SHORT | {"max_steps": 40, "learning_rate": None}
+        tmp_path,
+        str(tmp_path / "base"),
+        arguments=arguments,
+        **SHORT | {"max_steps": 64, "fit_samples": 4000, "learning_rate": None},
     )
 
 

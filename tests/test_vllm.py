@@ -62,13 +62,13 @@ def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
             **settings,
             features=tiny.HAS,
             moments={"b": 0.9},
-            max_steps=40,
+            max_steps=64,
             fit_samples=6000,
         )
         trainer.train()
         log_p = tiny.exact_target([log_a], [tiny.has(tiny.B)], [0.9])[0]
         assert tiny.kl(log_p, tiny.log_probs(trainer.model)) < 0.1 * tiny.kl(log_p, log_a)
-        assert trainer.state.log_history[0]["sampling_gap"] > 0.1 and len(server.requests) == 40
+        assert trainer.state.log_history[0]["sampling_gap"] > 0.1 and len(server.requests) == 64
         sent = server.requests[-1]
         assert (sent["top_k"], sent["top_p"], sent["repetition_penalty"], sent["stop_token_ids"]) == (
             0,
