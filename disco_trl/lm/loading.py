@@ -63,6 +63,11 @@ def add_adapter(model: Any, peft_config: Any) -> Any:
     return get_peft_model(model, peft_config)
 
 
+def is_movable(model: Any) -> bool:
+    """Quantized models, and those with a device map, must stay where they were loaded."""
+    return not (getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
+
+
 def is_partitioned(model: Any) -> bool:
     """Whether DeepSpeed ZeRO-3 has spread the weights over the processes."""
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import set_seed
 
-from ..lm.loading import load_tokenizer
+from ..lm.loading import is_movable, load_tokenizer
 from ..lm.model import padded
 from ..lm.prompts import Prompt
 from ..target.rollout import Rollout, total
@@ -73,7 +73,7 @@ class PPOTrainer:
         self.tokenizer = load_tokenizer(tokenizer, network)
         freeze_lower_layers(network, num_shared_layers)
         make_trainable(network)
-        if not (getattr(network, "is_quantized", False) or getattr(network, "hf_device_map", None)):
+        if is_movable(network):
             network.to(self.current_device)
         if config.gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})

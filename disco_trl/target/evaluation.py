@@ -183,9 +183,8 @@ def evaluate(target: Target, policy: LanguageModel, base: Rollout, sampled_promp
     divergences = {"kl_pi_a": mean(total(own.log_q) - total(own.log_a), own.group if sampled_prompts else None)}
 
     passing = target.passes(base).nonzero()[:, 0]
-    mine = base[passing[target.world.share(len(passing))]]
     log_pi = base.log_a.clone()  # Samples that fail have no weight, whatever this holds for them.
-    log_pi[passing] = torch.cat(target.world.run_models(lambda: policy.score(*mine.sequences)))
+    log_pi[passing] = target.world.score(policy, *base[passing].sequences)
     both = Rollout.join([replace(own, log_pi=own.log_q), replace(base, log_pi=log_pi)])
     log_pi, log_a, score = total(both.log_pi), total(both.log_a), target.score(both)
     log_mixture = torch.logaddexp(log_pi, log_a) - math.log(2)

@@ -5,7 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from accelerate.utils import gather_object
+from torch import Tensor
+
+from ..lm.model import LanguageModel
+from ..lm.prompts import Ids
 
 Result = TypeVar("Result")
 
@@ -40,3 +45,8 @@ class World:
         """As `gather`, for work that runs models: processes may then make unequal numbers of passes."""
         with self.whole():
             return self.gather(work)
+
+    def score(self, lm: LanguageModel, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
+        """`lm.score` of sequences that every process holds, each scoring its share."""
+        rows = self.share(len(prompts))
+        return torch.cat(self.run_models(lambda: lm.score(prompts[rows], ids[rows], lengths[rows])))

@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from ..lm.checks import Precision, choose_shortcuts
 from ..lm.identity import identify
-from ..lm.loading import add_adapter, load_model, load_tokenizer
+from ..lm.loading import add_adapter, is_movable, load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.weights import OtherAdapter
 from ..maths.divergences import Divergence
@@ -106,7 +106,7 @@ def policy_and_reference(
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     if any(id(parameter) in trained for parameter in ref_model.parameters()):
         raise ValueError("ref_model shares trainable weights with the model, so it would move with it. Pass None.")
-    if not (getattr(ref_model, "is_quantized", False) or getattr(ref_model, "hf_device_map", None)):
+    if is_movable(ref_model):
         # Unequal precisions would make the log-ratio noisy from the start.
         ref_model.to(policy.network.device, policy.network.base.dtype if ref_model.dtype != model.dtype else None)
     with whole(ref_model):
@@ -123,7 +123,7 @@ def build_target(
     weights = list(args.reward_weights or [1.0] * len(rewards))
     added = args.resolve(tokenizer, len(dataset) if hasattr(dataset, "__len__") else None)
     if reward_model is not None:
-        if not (getattr(reward_model, "is_quantized", False) or getattr(reward_model, "hf_device_map", None)):
+        if is_movable(reward_model):
             getattr(reward_model, "to", str)(args.device)
         added = {"reward_model": TokenReward(reward_model, tokenizer), **added}
     policy, reference = policy_and_reference(

@@ -49,14 +49,14 @@ class StepSize(Stateful):
             rows = torch.linspace(0, len(batch) - 1, min(len(batch), max(8, _PROBE_TOKENS // batch.ids.shape[1])))
             self._next = batch[rows.long()].sequences
             self.probe = self.probe or self._next
-            self._before = self._score(self.policy)
+            self._before = self._score()
             self._noise = 0.0 if self.policy.exact else self._rounding_noise()
 
     def after(self) -> tuple[float, float] | None:
         """The factor to scale the rate by, and the distance moved, if this step was measured."""
         if self._before is None:
             return None
-        moved, self.probe, self._before = self._distance(self._score(self.policy)), self._next, None
+        moved, self.probe, self._before = self._distance(self._score()), self._next, None
         # Steps that rounding would hide are too short to be of use, whatever the goal.
         goal = max(self.goal, 2 * self._noise) * self._share**2
         lost_in_noise = moved < 1.5 * self._noise
@@ -76,13 +76,11 @@ class StepSize(Stateful):
             return embedded * (1 + 2**-7 * torch.arange(embedded.shape[-1]).to(embedded).remainder(2))
 
         with self.policy.network.base.get_input_embeddings().register_forward_hook(nudge):
-            return self._distance(self._score(self.policy))
+            return self._distance(self._score())
 
-    def _score(self, policy: LanguageModel) -> Tensor:
+    def _score(self) -> Tensor:
         assert self.probe is not None
-        prompts, ids, lengths = self.probe
-        rows = self.world.share(len(prompts))
-        return torch.cat(self.world.run_models(lambda: policy.score(prompts[rows], ids[rows], lengths[rows])))
+        return self.world.score(self.policy, *self.probe)
 
     def _distance(self, scores: Tensor) -> float:
         assert self._before is not None

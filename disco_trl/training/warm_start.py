@@ -38,8 +38,7 @@ def warm_start(
     ordinary = pool[torch.linspace(0, len(pool) - 1, 96).long()]
 
     def likelihood(batch: Rollout) -> Tensor:
-        mine = batch[world.share(len(batch))]
-        return total(torch.cat(world.run_models(lambda: policy.score(*mine.sequences))))
+        return total(world.score(policy, *batch.sequences))
 
     def held_out() -> float:
         return float(likelihood(check) @ check_counts.double() / check_counts.sum())
