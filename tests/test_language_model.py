@@ -88,7 +88,7 @@ def test_every_family_samples_scores_and_differentiates_exactly(family):
 @pytest.mark.parametrize("change", ["head", "share", "cache", "merge", "static", "chunks"])
 def test_each_shortcut_equals_the_plain_path(family, change):
     lm = tiny.language_model(with_lora(tiny.model(family)), 9)
-    assert lm.shortcuts == Shortcuts(head=True, share=True, cache=True, merge=True)
+    assert lm.shortcuts == Shortcuts(head=True, share=True, cache=True, branch=family != "t5", merge=True)
     fast = draw(lm, PROMPTS)
     if change == "chunks":
         lm.chunk_tokens = 20
@@ -99,6 +99,44 @@ def test_each_shortcut_equals_the_plain_path(family, change):
     assert torch.equal(other.ids, fast.ids)
     torch.testing.assert_close(other.log_probs, fast.log_probs, atol=1e-4, rtol=0)
     torch.testing.assert_close(lm.score(PROMPTS, fast.ids, fast.lengths), fast.log_probs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt_neo"])
+def test_samples_that_share_a_long_prompt_may_fill_a_row_beyond_the_context(family):
+    shape = {"attention_types": [[["global"], 2]], "num_heads": 4, "num_layers": 2}
+    context = {"n_positions" if family == "gpt2" else "max_position_embeddings": 64}
+    network = tiny.model(family, **FAMILIES.get(family, shape), **context)
+    lm, prompts = tiny.language_model(network, 5), [(A, B, C) * 19] * 14 + [(D, A) * 20] * 5 + [(C,)] * 2
+    drawn = draw(lm, prompts)
+    assert lm.shortcuts.branch or family not in ("gpt2", "gpt_neox", "llama", "qwen3", "mixtral")
+    torch.testing.assert_close(drawn.log_probs.sum(1), oracle(network, prompts, drawn), atol=1e-4, rtol=0)
+    torch.testing.assert_close(lm.score(prompts, drawn.ids, drawn.lengths), drawn.log_probs, atol=1e-4, rtol=0)
+    lm.use(Shortcuts())
+    assert torch.equal(draw(lm, prompts).ids, drawn.ids)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "phi", "t5"])
+@pytest.mark.parametrize("adapter", [False, True])
+def test_long_completions_from_a_large_vocabulary_on_two_threads(monkeypatch, family, adapter):
+    monkeypatch.setattr("disco_trl.lm.products._LARGE", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    network = tiny.model(family, vocab_size=4500)
+    for name, parameter in network.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(0, 0.1)
+    network = with_lora(network) if adapter else network
+    lm = tiny.language_model(network, 50, stop_ids=range(0, 4500, 40))
+    drawn = draw(lm, PROMPTS * 2, slopes=True)
+    expected = oracle(network, PROMPTS * 2, drawn)
+    assert lm.shortcuts.spread and drawn.ids.max() >= 4096 and drawn.lengths.max() > 40 > drawn.lengths.min()
+    torch.testing.assert_close(drawn.log_probs.sum(1), expected, atol=1e-3, rtol=0)
+    expected.sum().backward()
+    wanted, known = gradient(network), (drawn.log_probs, drawn.slopes) if adapter else None
+    for chunk in lm.chunks(PROMPTS * 2, drawn.ids, drawn.lengths):
+        lm.differentiate(chunk, drawn.ids, None, known).sum().backward()
+    torch.testing.assert_close(gradient(network), wanted, atol=1e-2, rtol=1e-3)
+    lm.use(Shortcuts())
+    assert torch.equal(draw(lm, PROMPTS * 2).ids, drawn.ids)
 
 
 @pytest.mark.parametrize("from_decoder", [False, True])

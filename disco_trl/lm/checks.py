@@ -1,5 +1,6 @@
 """Choose a model's shortcuts at start-up: each is kept only if it reproduces the model's own forward pass."""
 
+import copy
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -55,6 +56,10 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
         attempt(probe.head_error, head=True)
         attempt(probe.scoring_error, share=True)
     attempt(probe.decoding_error, cache=True)
+    if chosen.cache and chosen.share and not network.is_encoder_decoder:
+        attempt(probe.branching_error, branch=True)
+    if not sharded and network.device.type == "cpu" and torch.get_num_threads() > 1:
+        attempt(probe.decoding_error, spread=True)
     if not sharded and 0 < lm.merged_bytes <= network.memory_budget * 2:
         attempt(probe.decoding_error, merge=True)
     if precision != "auto":
@@ -84,7 +89,7 @@ class _Probe:
         network = lm.network
         words = lm.tokenizer("The report was read by many people.", add_special_tokens=False).input_ids
         if len(set(words)) < 4:
-            words = [5, 1, 4, 2, 3]
+            words = [5, 1, 4, 2, 3, 2]
         text = tuple(token % network.vocabulary for token in words)[: max(1, min(6, (network.context or 99) - 4))]
         self.prompts = [text, text[-1:], text, text[1:4] or text]
         self._plain: tuple[Tensor, Tensor, Tensor] | None = None
@@ -109,6 +114,12 @@ class _Probe:
         if shortcuts.static:
             drawn = self.lm.sample(self.prompts, self.lm.uniforms(len(self.prompts), 1))  # Reuses the graph.
         return float((self._score(Shortcuts(), drawn.ids, drawn.lengths) - drawn.log_probs).abs().mean())
+
+    def branching_error(self, shortcuts: Shortcuts) -> float:
+        probe = copy.copy(self)
+        probe.lm = self.lm.variant(max_new_tokens=3, shared_prompt=1)
+        probe.prompts = [self.prompts[0], self.prompts[-1]] * 2
+        return probe.decoding_error(shortcuts)
 
     def head_error(self, shortcuts: Shortcuts) -> float:
         """Also feeds the output layer huge states, where a soft cap that we missed would show."""

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_BLOCK = 256
+from .products import sliced
+
+_BLOCK, _PART = 256, 2048
 _LOG2_E = math.log2(math.e)
 
 
@@ -19,7 +21,7 @@ class Head:
 
     def __init__(self, temperature: float, model: Any = None) -> None:
         self.temperature = temperature
-        self.module = None if model is None else model.get_output_embeddings()
+        self.module: Any = None if model is None else model.get_output_embeddings()
         settings = {} if model is None else vars(model.config.get_text_config())
 
         def setting(*names: str) -> Any:
@@ -28,13 +30,10 @@ class Head:
         self.scale = (setting("logit_scale", "lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
         self.cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
         self.extra_bias = getattr(model, "final_logits_bias", None)
+        self.is_linear = type(self.module) is nn.Linear and self.cap is None and "forward" not in vars(self.module)
         # With a frozen linear head, ∂log π/∂state is the token's row less the expected row: no logits are kept.
-        self.is_frozen_linear = (
-            type(self.module) is nn.Linear
-            and self.cap is None
-            and "forward" not in vars(self.module)
-            and not any(parameter.requires_grad for parameter in self.module.parameters())
-        )
+        self.is_frozen_linear = self.is_linear and not any(p.requires_grad for p in self.module.parameters())
+        self._size = 0
         self._centred: Tensor | None = None
         self._scratch: Tensor | None = None
 
@@ -55,20 +54,23 @@ class Head:
         Inverse CDF in two levels, a block and then a token in it, which reads the vocabulary only once.
         """
         masses = self._shifted_bits(states).exp2_()
-        size = masses.shape[1]
+        size = masses.shape[2]
         whole = size - size % _BLOCK
-        blocks = masses[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(2)
-        blocks = torch.cat([blocks, masses[:, whole:].sum(1, keepdim=True)], 1)
-        candidates = _draw(blocks[node], uniforms[:, :1]) * _BLOCK + torch.arange(_BLOCK, device=node.device)
-        inside = masses[node[:, None], candidates.clamp(max=size - 1)].masked_fill(candidates >= size, 0)
+        blocks = masses[..., :whole].unflatten(2, (whole // _BLOCK, _BLOCK)).sum(3)
+        blocks = torch.cat([blocks, masses[..., whole:].sum(2, keepdim=True)], 2).transpose(0, 1)
+        block = _draw(blocks.flatten(1)[node], uniforms[:, :1])
+        part, start = block // blocks.shape[2], block % blocks.shape[2] * _BLOCK
+        candidates = start + torch.arange(_BLOCK, device=node.device)
+        inside = masses[part, node[:, None], candidates.clamp(max=size - 1)].masked_fill(candidates >= size, 0)
         chosen = _draw(inside, uniforms[:, 1:])
-        tokens, totals = candidates.gather(1, chosen)[:, 0].clamp(max=size - 1), blocks.sum(1)
+        tokens, totals = (part * size + start + chosen)[:, 0].clamp(max=self._size - 1), blocks.sum((1, 2))
         log_probs = inside.gather(1, chosen)[:, 0].log() - totals.log()[node]
         return tokens, log_probs, self._slopes(masses, totals, node, tokens) if slopes else None
 
     def log_probs(self, states: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
         """Differentiable when `states` is. `node` is ascending and on the CPU."""
-        rows = 256 if states.device.type == "cpu" else 2048
+        # A narrow model's time goes to passes over the logits, which are quicker while those fit a CPU's cache.
+        rows = (64 if states.shape[1] < 512 else 256) if states.is_cpu else 2048
         starts = torch.arange(0, len(states) + rows, rows)
         edges = torch.searchsorted(node, starts).tolist()
         node, tokens, parts = node.to(states.device), tokens.to(states.device), []
@@ -82,7 +84,9 @@ class Head:
         return torch.cat(parts)
 
     def release(self) -> None:
-        self._scratch = None
+        """Free a GPU's block of logits. On a CPU, a fresh one would cost a page fault for every 4 KiB."""
+        if self._scratch is not None and not self._scratch.is_cpu:
+            self._scratch = None
 
     def _plain_log_probs(self, states: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
         return self.logits(states).log_softmax(1)[node, tokens]
@@ -90,8 +94,8 @@ class Head:
     def _in_place_log_probs(self, states: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
         with torch.no_grad():
             bits = self._shifted_bits(states)
-            picked, masses = bits[node, tokens], bits.exp2_()
-            totals = masses.sum(1)
+            picked, masses = bits[tokens // bits.shape[2], node, tokens % bits.shape[2]], bits.exp2_()
+            totals = masses.sum(2).sum(0)
             log_probs = picked / _LOG2_E - totals.log()[node]
             if not states.requires_grad:
                 return log_probs
@@ -99,40 +103,65 @@ class Head:
         return with_slopes(log_probs, states[node], slopes)
 
     def _shifted_bits(self, states: Tensor) -> Tensor:
-        """Logits in base 2, whose exponential is cheaper, less each row's largest. The caller may overwrite them."""
-        if not self.is_frozen_linear:
-            bits = self.logits(states) * _LOG2_E
+        """Logits in base 2, whose exponential is cheaper, less each row's largest. The caller may overwrite them.
+
+        The shape is `(parts, nodes, size)`: token k is entry `k % size` of part `k // size`, and padding is `-inf`.
+        """
+        weight = self._weight()
+        if weight is None:
+            bits = (self.logits(states) * _LOG2_E)[None]
+            self._size = bits.shape[2]
         else:
-            assert self.module is not None
-            weight, factor = self._weight(), _LOG2_E * self.scale / self.temperature
+            factor, self._size = _LOG2_E * self.scale / self.temperature, self.module.out_features
             if weight.dtype == torch.float32:
-                # A fresh block of this size costs a page fault for every 4 KiB.
-                if self._scratch is None or len(self._scratch) < len(states):
-                    self._scratch = weight.new_empty(len(states), len(weight))
-                bits = torch.mm(states.float() * factor, weight.T, out=self._scratch[: len(states)])
+                bits = self._product(states.float() * factor, weight)
             else:
-                bits = (states.to(weight.dtype) @ weight.T)[:, : self.module.out_features].float().mul_(factor)
+                bits = (states.to(weight.dtype) @ weight.T)[None, :, : self._size].float().mul_(factor)
             for bias in (self.module.bias, self.extra_bias):
                 if bias is not None:
-                    bits.add_(bias, alpha=factor)
-        return bits.sub_(bits.amax(1, keepdim=True))
+                    bias = nn.functional.pad(bias, (0, -self._size % bits.shape[2]))
+                    bits.add_(bias.view(len(bits), 1, -1), alpha=factor)
+        return bits.sub_(bits.amax(2, keepdim=True).amax(0))
 
-    def _weight(self) -> Tensor:
-        """In half precision, the rows less their mean: the softmax is the same, and small logits round less."""
-        assert self.module is not None
+    def _product(self, states: Tensor, weight: Tensor) -> Tensor:
+        size = min(_PART, len(weight)) if weight.is_cpu else len(weight)
+        whole, rest = divmod(len(weight), size)
+        needed = (whole + bool(rest)) * len(states) * size
+        if self._scratch is None or len(self._scratch) < needed or self._scratch.device != weight.device:
+            self._scratch = weight.new_empty(needed)
+        bits = self._scratch[:needed].view(-1, len(states), size)
+        sliced(states, weight[: whole * size], whole, out=bits[:whole])
+        if rest:
+            bits[whole, :, :rest], bits[whole, :, rest:] = states @ weight[-rest:].T, -math.inf
+        return bits
+
+    def _weight(self) -> Tensor | None:
+        """The matrix to multiply by, or None if the module must run.
+
+        In half precision, that is the rows less their mean: the softmax is the same, and small logits round less.
+        """
+        if not self.is_linear:
+            return None
         weight = self.module.weight
         device = weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         if dtype == torch.float32:
             return weight
+        if not self.is_frozen_linear:
+            return None
         if self._centred is None or (self._centred.dtype, self._centred.device) != (dtype, weight.device):
             centred = (weight - weight.mean(0, dtype=torch.float32)).to(dtype)
             self._centred = nn.functional.pad(centred, (0, 0, 0, -len(weight) % 64))  # Tensor cores want whole tiles.
         return self._centred
 
     def _slopes(self, masses: Tensor, totals: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
-        weight = self._weight()[: masses.shape[1]]
-        expected = (masses.to(weight.dtype) @ weight).float() / totals[:, None]
+        weight, size = self._weight(), masses.shape[2]
+        assert weight is not None
+        whole, rest = divmod(self._size, size)
+        expected = (masses[:whole].to(weight.dtype) @ weight[: whole * size].unflatten(0, (whole, size))).sum(0).float()
+        if rest:
+            expected.addmm_(masses[whole, :, :rest], weight[-rest:])
+        expected /= totals[:, None]
         return (weight[tokens].float() - expected[node]) * (self.scale / self.temperature)
 
 

@@ -19,8 +19,9 @@ from .loading import make_exact
 from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder
 from .scoring import Chunk, plan_chunks, score_chunk
-from .steppers import CachedStepper, StaticStepper, Stepper
-from .weights import MergedAdapters, OtherAdapter, Snapshot
+from .static import StaticStepper
+from .steppers import BranchStepper, CachedStepper, Stepper
+from .weights import MergedAdapters, OtherAdapter, Snapshot, spread_over_cores
 
 SKETCH = 32
 
@@ -69,6 +70,8 @@ class LanguageModel:
         self.weights: Snapshot | OtherAdapter | None = None
         # Whether decoding gives the scoring pass's log-probabilities, to float32 rounding.
         self.exact = False
+        # The shortest prompt whose cache is worth sharing.
+        self.shared_prompt = 32
         self.identity: dict[str, Any] | None = None
         self._merged = MergedAdapters(model)
         self._known_tokens = len(tokenizer)
@@ -151,15 +154,17 @@ class LanguageModel:
         slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= network.memory_budget
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
         parts, start = [], 0
-        with self.running(), torch.no_grad(), ExitStack() as stack:
+        each = round(len(prompts) / len(set(prompts)))
+        with torch.no_grad(), ExitStack() as stack:
+            if shortcuts.spread:
+                stack.enter_context(spread_over_cores(network.model))
+            stack.enter_context(self.running())
             if shortcuts.merge:
                 stack.enter_context(self._merged.applied(shortcuts.autocast, keep=shortcuts.static))
             while start < len(order):
-                length = len(prompts[order[start]]) + self.max_new_tokens
-                rows = order[start : start + self._rows(length, len(order) - start)]
-                stepper = (CachedStepper if shortcuts.cache else Stepper)(network, shortcuts.head)
-                if shortcuts.static and length < network.reach:
-                    stepper = self._static
+                stepper, most = self._stepper(len(prompts[order[start]]), each)
+                left = len(order) - start
+                rows = order[start : start + _share(left, most, each)]
                 chosen = [prompts[row] for row in rows]
                 parts.append(decode(stepper, self.head, chosen, uniforms[rows], self.stop_ids, slopes))
                 start += len(rows)
@@ -237,14 +242,30 @@ class LanguageModel:
         tokens = max(256, network.memory_budget // (network.bytes_per_token(40) + logits))
         return min(tokens, 2048) if network.device.type == "cpu" else tokens
 
-    def _rows(self, length: int, left: int) -> int:
-        """How many samples to decode together: equal shares, within the memory that their cache may take."""
-        network = self.network
-        most = max(8, network.memory_budget // (network.bytes_per_token(2) * length + 8 * network.vocabulary))
-        if not self.shortcuts.cache or self.chunk_tokens:
+    def _stepper(self, prompt: int, each: int) -> tuple[Stepper, int]:
+        """How to decode about `each` samples per prompt of up to this length, and how many at once fit in memory."""
+        network, shortcuts, new = self.network, self.shortcuts, self.max_new_tokens
+        stepper = (CachedStepper if shortcuts.cache else Stepper)(network, shortcuts.head)
+        # A row's own tokens are kept fewer than its prompt's, since every sample attends to them all.
+        width, length = min(each, prompt // new), prompt + new
+        if shortcuts.static and length < network.reach:
+            stepper = self._static
+        elif shortcuts.branch and width >= 2 and self.shared_prompt <= prompt < network.reach / 2:
+            stepper, length = BranchStepper(network, shortcuts.head, width), prompt // width + new
+        on_cpu = network.device.type == "cpu"
+        # A CPU's budget is set by what its caches favour, and a wide batch is worth more to the decoder.
+        most = max(
+            8, network.memory_budget * (3 if on_cpu else 1) // (network.cache_bytes * length + 8 * network.vocabulary)
+        )
+        if not shortcuts.cache or self.chunk_tokens:
             most = max(1, self._max_tokens() // length)
-        most = min(most, self.chunk_samples or most, 256 if network.device.type == "cpu" else 2048)
-        return math.ceil(left / math.ceil(left / most))
+        return stepper, min(most, self.chunk_samples or most, 256 if on_cpu else 2048)
+
+
+def _share(left: int, most: int, each: int) -> int:
+    """Equal shares of at most `most` samples, which keep a prompt's `each` together where they can."""
+    unit = each if each <= most else 1
+    return unit * math.ceil(left / unit / math.ceil(left / (most - most % unit)))
 
 
 def unpadded(ids: Tensor, lengths: Tensor) -> list[Ids]:

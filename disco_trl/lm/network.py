@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ class Shortcuts:
         head: Take the states before the output layer, and apply that layer ourselves in chunks.
         share: Score each distinct prefix once, through a tree-shaped mask or a shared encoder pass.
         cache: Decode with the model's cache.
+        branch: Decode the samples of a long prompt against one copy of its cache.
         merge: Decode with LoRA merged into copies of its layers.
+        spread: Share each of the decoder's products among a CPU's cores.
         static: Decode with a fixed cache, replayed as a CUDA graph on a GPU.
         autocast: The reduced precision to compute in.
     """
@@ -26,7 +29,9 @@ class Shortcuts:
     head: bool = False
     share: bool = False
     cache: bool = False
+    branch: bool = False
     merge: bool = False
+    spread: bool = False
     static: bool = False
     autocast: torch.dtype | None = None
 
@@ -68,19 +73,27 @@ class Network:
                 return source.decoder_start_token_id
         raise ValueError("This encoder-decoder model has no decoder_start_token_id in its config.")
 
-    @property
+    @cached_property
     def reach(self) -> int:
         """The longest row in which every token sees all earlier ones; 0 if some layer ignores our masks."""
         kinds = set(getattr(self.config, "layer_types", None) or ())
         if getattr(self.base, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
             return 0
         windows = [getattr(self.config, name, None) for name in ("sliding_window", "window_size")]
-        return min(limit for limit in (*windows, self.context, 10**9) if limit)
+        # Positions may repeat along a row, so the context bounds it only where the model stores a causal mask.
+        masks = [buffer.shape[-1] for buffer in self.base.buffers() if buffer.shape[-2:] == (self.context,) * 2]
+        return min(limit for limit in (*windows, *masks, 10**9) if limit)
 
     def bytes_per_token(self, widths: int) -> int:
         """The memory that `widths` hidden vectors in every layer take."""
         layers = getattr(self.config, "num_hidden_layers", 12) * (2 if self.is_encoder_decoder else 1)
         return widths * layers * self.config.hidden_size * (4 if self.base.dtype == torch.float32 else 2)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The memory of one token's keys and values."""
+        heads = getattr(self.config, "num_attention_heads", 1)
+        return self.bytes_per_token(2) * (getattr(self.config, "num_key_value_heads", None) or heads) // heads
 
     @property
     def memory_budget(self) -> int:

@@ -1,4 +1,4 @@
-"""Three ways to get the next token's states, behind the one interface that the decoding loop uses.
+"""Ways to get the next token's states, behind the one interface that the decoding loop uses.
 
 `start` and `advance` return the states of the distinct prefixes, and each sample's row among them. `advance` returns
 None once every sample has finished.
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, StaticLayer
+from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..maths.groups import index_of
@@ -65,20 +65,32 @@ class CachedStepper(Stepper):
         network = self.network
         ids, self.mask = network.padded(prompts, left=not network.is_encoder_decoder)
         self.cache: Any = None
+        # Each distinct prefix's row of the cache.
+        self.row = torch.arange(len(ids), device=ids.device)
         if network.is_encoder_decoder:
             self.encoded = network.base.get_encoder()(input_ids=ids, attention_mask=self.mask).last_hidden_state
             ids = ids.new_full((len(ids), 1), network.decoder_start)
-        return self._run(ids)
+        states = self._run(ids)
+        layers = getattr(getattr(self.cache, "self_attention_cache", self.cache), "layers", [])
+        layers[:] = [
+            _RoomyLayer(each) if type(each) is DynamicLayer and each.is_initialized else each for each in layers
+        ]
+        return states
 
     def _extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        if len(parents) != len(self.mask) or not parents.equal(torch.arange(len(parents), device=parents.device)):
-            self.cache.reorder_cache(parents)
-            self.mask = self.mask[parents]
-            if self.network.is_encoder_decoder:
-                self.encoded = self.encoded[parents]
+        self.row = self.row[parents]
+        # Dropping a row copies all the others, so finished rows idle until an eighth have gathered.
+        if 8 * len(parents) <= 7 * len(self.mask) or not self.row.diff().all():
+            self._keep(self.row)
         if not self.network.is_encoder_decoder:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        return self._run(tokens[:, None])
+        return self._run(tokens.new_zeros(len(self.mask)).index_put_((self.row,), tokens)[:, None])[self.row]
+
+    def _keep(self, rows: Tensor) -> None:
+        self.cache.reorder_cache(rows)
+        self.mask, self.row = self.mask[rows], torch.arange(len(rows), device=rows.device)
+        if self.network.is_encoder_decoder:
+            self.encoded = self.encoded[rows]
 
     def _run(self, ids: Tensor) -> Tensor:
         if self.network.is_encoder_decoder:
@@ -94,74 +106,72 @@ class CachedStepper(Stepper):
         return states[:, -1]
 
 
-class StaticStepper(CachedStepper):
-    """One row per sample in buffers that never move, so that a GPU replays each step as one CUDA graph.
+class BranchStepper(CachedStepper):
+    """Up to `width` samples of a long prompt grow side by side in one row of the cache, which holds the prompt once.
 
-    Finished rows are masked. The buffers and graph are kept for any later batch that fits them well.
+    Each step appends the row's new tokens, and a mask shows each of them only its own ancestors.
     """
 
-    shape = (0, 0)
-    graph: Any = None
+    def __init__(self, network: Network, skip_head: bool, width: int) -> None:
+        super().__init__(network, skip_head)
+        self.width = width
 
     def start(self, prompts: list[Ids], new_tokens: int) -> Step:
-        states, node = super().start(prompts, new_tokens)
-        self.filled, self.steps = self.mask.shape[1], 0
-        needed = len(prompts), self.filled + new_tokens
-        rounded = tuple(need + -need % step for need, step in zip(needed, (8, 32), strict=True))
-        if not all(need <= have <= 2 * most for need, have, most in zip(needed, self.shape, rounded, strict=True)):
-            self._allocate(*rounded)
-        self._load(torch.nn.functional.pad(node, (0, self.shape[0] - len(node))))
-        self.cache = None
-        return states, node
+        """Equal prompts must be adjacent."""
+        states, prompt = super().start(prompts, new_tokens)
+        first = _rank(prompt) % self.width == 0
+        self._keep(prompt[first])
+        self.visible = self.mask.bool()
+        return states[prompt[first]], first.cumsum(0) - 1
 
-    def advance(self, node: Tensor, tokens: Tensor, alive: Tensor) -> Step | None:
-        self.steps += 1
-        if self.steps % 8 == 0 and not alive.any():  # Asking makes the host wait for the device.
-            return None
-        self.tokens[: len(tokens), 0] = tokens
-        self.positions += 1
-        self.bias[..., self.filled + self.steps - 1] = 0
-        if self.graph is None:
-            self.states = self._step()
+    def _extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        used, row = self.row[parents].unique_consecutive(return_inverse=True)
+        if len(used) < len(self.mask):
+            self._keep(used)
+        self.row, slot = row, _rank(row)
+        own = torch.eye(int(slot.max()) + 1, dtype=torch.bool, device=slot.device)
+        before = self.visible[parents]
+        self.visible = torch.cat([before, own[slot]], 1)
+        # An empty slot sees itself, so that its softmax is defined.
+        visible = torch.nn.functional.pad(own, (before.shape[1], 0)).repeat(len(used), 1, 1)
+        ids, positions = tokens.new_zeros(2, len(used), len(own))
+        visible[row, slot], ids[row, slot], positions[row, slot] = self.visible, tokens, before.sum(1)
+        inputs = {
+            "input_ids": ids,
+            "position_ids": positions,
+            "attention_mask": self.network.additive(visible[:, None]),
+        }
+        return self.network(self.skip_head, cache=self.cache, use_cache=True, **inputs)[0][row, slot]
+
+
+class _RoomyLayer(DynamicLayer):
+    """Appends in place. `DynamicLayer` copies the whole cache at every token."""
+
+    _SPARE = 32
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        vars(self).update(vars(layer))
+        self.room: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, new = self.get_seq_length(), key_states.shape[-2]
+        if not self.room or start + new > self.room[0].shape[-2]:
+            spare = (0, 0, 0, max(self._SPARE, 8 * new, start // 4))
+            self.room = [torch.nn.functional.pad(states, spare) for states in (self.keys, self.values)]
+        for room, states in zip(self.room, (key_states, value_states), strict=True):
+            room[..., start : start + new, :] = states
+        self.keys: Tensor = self.room[0][..., : start + new, :]
+        self.values: Tensor = self.room[1][..., : start + new, :]
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.room:
+            self.room = [room[beam_idx.to(room.device)] for room in self.room]
+            self.keys, self.values = (room[..., : self.get_seq_length(), :] for room in self.room)
         else:
-            self.graph.replay()
-        return self.states[: len(tokens)], torch.arange(len(tokens), device=tokens.device)
+            super().reorder_cache(beam_idx)
 
-    def _step(self) -> Tensor:
-        inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.bias}
-        return self.network(self.skip_head, cache=self.fixed, use_cache=True, **inputs)[0][:, -1]
 
-    def _allocate(self, rows: int, length: int) -> None:
-        device = self.network.device
-        self.shape, self.graph = (0, 0), None
-        self.fixed = Cache(layers=[StaticLayer(length) for _ in self.cache.layers])
-        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=device)
-        self.positions = torch.zeros_like(self.tokens)
-        self.bias = self.network.additive(torch.ones(rows, 1, 1, length, dtype=torch.bool, device=device))
-        if device.type == "cuda":
-            self._load(self.tokens[:, 0])
-            self._capture()
-        self.shape = rows, length
-
-    def _load(self, node: Tensor) -> None:
-        self.fixed.reset()
-        for index, layer in enumerate(self.cache.layers):
-            self.fixed.update(layer.keys[node], layer.values[node], index)
-        visible = torch.nn.functional.pad(self.mask[node], (0, self.bias.shape[-1] - self.filled)).bool()
-        self.bias.copy_(self.network.additive(visible[:, None, None]))
-        self.positions.copy_(self.mask.sum(1, keepdim=True)[node] - 1)
-
-    def _capture(self) -> None:
-        # Autocast's cached casts are freed when it exits, so a graph must not point at them.
-        enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-        torch.clear_autocast_cache()
-        with torch.cuda.device(self.network.device), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._step()  # Libraries allocate their workspaces on first use, which capture forbids.
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self.states = self._step()
-        self.graph = graph
+def _rank(ascending: Tensor) -> Tensor:
+    """Each entry's place among its equals."""
+    return torch.arange(len(ascending), device=ascending.device) - torch.searchsorted(ascending, ascending)

@@ -1,7 +1,7 @@
 """Run one model with other weights: an earlier copy of those being trained, or its adapters merged."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,10 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from .products import linear
+
+_DENSE = (nn.Linear, Conv1D)
 
 
 class Snapshot:
@@ -56,9 +60,7 @@ class MergedAdapters:
 
     def __init__(self, model: nn.Module) -> None:
         self.layers = [
-            layer
-            for layer in _plain_lora(model)
-            if type(layer) is LoraLinear and type(layer.base_layer) in (nn.Linear, Conv1D)
+            layer for layer in _plain_lora(model) if type(layer) is LoraLinear and type(layer.base_layer) in _DENSE
         ]
         self.size = sum(layer.base_layer.weight.numel() for layer in self.layers)
         self._kept: dict[nn.Module, Tensor] = {}
@@ -70,8 +72,7 @@ class MergedAdapters:
         for layer in self.layers:
             if "forward" in vars(layer):  # Bypassed by a snapshot, or hooked by Accelerate.
                 continue
-            base = layer.base_layer
-            weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+            weight = _matrix(layer.base_layer)
             with torch.autocast(weight.device.type, enabled=False):
                 merged = weight.to(torch.float32, copy=True)
                 for a, b, scaling in _factors(layer):
@@ -79,9 +80,24 @@ class MergedAdapters:
             merged = merged.to(dtype or weight.dtype)
             if keep:
                 merged = self._kept.setdefault(layer, merged).copy_(merged)
-            forwards[layer] = partial(nn.functional.linear, weight=merged, bias=base.bias)
+            forwards[layer] = partial(linear, weight=merged, bias=layer.base_layer.bias)
         with _forwards(forwards):
             yield
+
+
+def spread_over_cores(model: nn.Module) -> AbstractContextManager:
+    """Plain layers use `products.linear` for a while."""
+
+    def forward(layer: Any, inputs: Tensor) -> Tensor:
+        return linear(inputs, _matrix(layer), layer.bias)
+
+    plain = (module for module in model.modules() if type(module) in _DENSE and "forward" not in vars(module))
+    return _forwards({layer: partial(forward, layer) for layer in plain})
+
+
+def _matrix(layer: Any) -> Tensor:
+    """`(outputs, inputs)`."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def _plain_lora(model: nn.Module) -> list[Any]:
