@@ -33,7 +33,7 @@ class TargetSamples:
 
     def __init__(self, target, pool, size=768):
         own, target.report = target.report, replace(target.report, groups={})
-        fitter = Fitter(target, 1, 1, 0)
+        fitter = Fitter(target)
         fitter._pin(pool)
         target.report.groups[""] = fit = fitter.judge(pool)[""].fit
         score, target.report = target.score(pool), own

@@ -32,7 +32,7 @@ def small(tmp_path, monkeypatch):
     original = GDCConfig.__post_init__
 
     def shrunk(self):
-        vars(self).update(SMALL, fit_samples=self.fit_samples // 16)
+        vars(self).update(SMALL, fit_samples=(self.fit_samples or 1024) // 16)
         original(self)
 
     monkeypatch.setattr(GDCConfig, "__post_init__", shrunk)

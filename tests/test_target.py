@@ -220,3 +220,10 @@ def test_a_full_disk_leaves_the_saved_target_whole(saved, tmp_path):
 
 def test_an_unconditional_prompt_is_the_start_token():
     assert target(constraints=HAS["a"]).reference.encode([""])[0].ids == (BOS,)
+
+
+def test_a_default_fit_goes_on_until_the_moment_is_within_three_points():
+    rare = scorers.Regex("b b b")
+    fitted = target(features={"rare": rare}, moments={"rare": 0.5})
+    thin, precise = (fitted.fit(num_samples=size).groups[""] for size in (1024, None))
+    assert thin.ess < 256 and (precise.ess >= 256 or precise.samples == 8192) and precise.samples > thin.samples

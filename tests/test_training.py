@@ -107,6 +107,18 @@ def test_moments_land_when_the_policy_cannot_express_the_target(tmp_path):
     assert trainer.engine.objective.correction.integrals[""][2] == 0
 
 
+@pytest.mark.parametrize("settings", [{}, {"stop_tolerance": 0.1}, {"prompts": PROMPTS}], ids=str)
+def test_training_leaves_a_precise_lambda_whatever_the_correction_did(tmp_path, settings):
+    adapter = {"peft_config": LoraConfig(r=1, target_modules=["1.mlp.c_proj"])}
+    run = RUN | {"fit_samples": 64, "per_device_train_batch_size": 48}
+    trainer = tiny.trainer(tmp_path, arguments=adapter, **run, moments={"b": 0.8}, **settings)
+    rough = trainer.fit().stderr["b"]
+    trainer.train()
+    log_as = prompted(tiny.model()) if "prompts" in settings else [LOG_A]
+    exact, report = tiny.exact_target(log_as, [tiny.has(B)], [0.8])[1].item(), trainer.target.report
+    assert report.stderr["b"] < rough / 2 and abs(report.lambdas["b"] - exact) < 4 * report.stderr["b"]
+
+
 def test_the_correction_is_bounded(tmp_path):
     trainer = tiny.trainer(tmp_path, **RUN | {"max_steps": 48}, moments={"b": 0.95}, learning_rate=0.0, logging_steps=1)
     trainer.train()

@@ -32,7 +32,9 @@ class Head:
         self.extra_bias = getattr(model, "final_logits_bias", None)
         self.is_linear = type(self.module) is nn.Linear and self.cap is None and "forward" not in vars(self.module)
         # With a frozen linear head, ∂log π/∂state is the token's row less the expected row: no logits are kept.
-        self.is_frozen_linear = self.is_linear and not any(p.requires_grad for p in self.module.parameters())
+        self.is_frozen_linear = self.is_linear and not any(
+            p.requires_grad for p in model.get_output_embeddings().parameters()
+        )
         self._size = 0
         self._centred: Tensor | None = None
         self._scratch: Tensor | None = None

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..maths.groups import members
 from ..maths.qrs import WeightPool
@@ -71,8 +70,7 @@ def _tradeoff(evaluation: Evaluation) -> list[dict[str, float]]:
 
 
 def _samples(evaluation: Evaluation) -> list[dict[str, Any]]:
-    batch = evaluation.samples
-    shown = batch[torch.linspace(0, len(batch) - 1, min(len(batch), _SHOWN)).long()]
+    shown = evaluation.samples.spaced(_SHOWN)
     return [
         {"prompt": text_of(prompt.content), "completion": text_of(completion), "features": values}
         for prompt, completion, values in zip(shown.prompts, shown.completions, shown.features.tolist(), strict=True)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 FIT_SAMPLES, MAX_FIT_SAMPLES = 1024, 131_072
 # Effective samples per group that give λ to about 0.3, and that a warm start can learn from.
 GOOD_ESS, WORKABLE_ESS = 40.0, 6.0
+# Those that put p's binary moments within about 3 points, and the most samples per group that this is worth.
+PRECISE_ESS, _PRECISE_SAMPLES = 256.0, 8192
 _PER_PROMPT, _STAGES, _BLOCK = 64, 3, 2048
 
 
@@ -48,9 +50,15 @@ class Verdict:
 
 
 class Fitter:
-    """Fits the groups that have no λ yet, and stores them in the target's report."""
+    """Fits the groups that have no λ yet, and stores them in the target's report.
 
-    def __init__(self, target: "Target", num_samples: int, max_samples: int, seed: int) -> None:
+    Without `num_samples`, the pool grows until λ is precise. Otherwise it grows only while it is thin.
+    """
+
+    def __init__(
+        self, target: "Target", num_samples: int | None = None, max_samples: int = MAX_FIT_SAMPLES, seed: int = 0
+    ) -> None:
+        self.precise, num_samples = num_samples is None, FIT_SAMPLES if num_samples is None else num_samples
         if min(num_samples, max_samples) < 1:
             raise ValueError(f"A fit needs at least one sample, not {min(num_samples, max_samples)}.")
         self.target, self.num_samples, self.max_samples, self.seed = target, num_samples, max_samples, seed
@@ -150,6 +158,9 @@ class Fitter:
         """As many samples again for thin groups, and for prompts where nothing passed. A trainer refits later."""
         needed = WORKABLE_ESS if lenient or not self.target.steered else GOOD_ESS
         thin = {group for group, verdict in verdicts.items() if verdict.problem or verdict.support < needed}
+        if self.precise and self.target.steered and not thin:
+            rough = {group: verdict.fit for group, verdict in verdicts.items() if verdict.support < PRECISE_ESS}
+            thin = {group for group, fit in rough.items() if fit and 2 * fit.samples <= _PRECISE_SAMPLES}
         barren = {text for verdict in verdicts.values() for text in verdict.barren}
         counts = Counter(prompt.key for prompt in pool.prompts)
         return [

@@ -61,6 +61,10 @@ class Rollout:
         ]
         return Rollout(*chosen)
 
+    def spaced(self, most: int) -> "Rollout":
+        """At most this many samples, evenly spaced."""
+        return self[torch.linspace(0, len(self) - 1, min(len(self), most)).long()]
+
     @staticmethod
     def join(parts: "Sequence[Rollout | None]") -> "Rollout":
         """Concatenate, keeping the fields that every part has."""

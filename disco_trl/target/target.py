@@ -20,7 +20,7 @@ from ..scorers.calling import call_scorers, require_binary, text_of
 from . import saving
 from .corpus import corpus_features
 from .declaration import declare
-from .fitting import FIT_SAMPLES, MAX_FIT_SAMPLES, Fitter
+from .fitting import MAX_FIT_SAMPLES, Fitter
 from .proposal import Sampler, as_sampler
 from .report import FitReport
 from .rollout import Rollout, total
@@ -115,7 +115,7 @@ class Target:
         self,
         prompts: Any = None,
         proposal: Any = None,
-        num_samples: int = FIT_SAMPLES,
+        num_samples: int | None = None,
         max_samples: int = MAX_FIT_SAMPLES,
         seed: int = 0,
     ) -> FitReport:
@@ -124,7 +124,8 @@ class Target:
         Args:
             prompts: Strings, chats, rows or a dataset. None means unconditional generation.
             proposal: A `Proposal` or model that meets rare features more often than a does.
-            num_samples: The size of the first pool, which doubles while it is too thin.
+            num_samples: The size of the first pool, which doubles while it is too thin. None starts at 1,024, and goes
+                on until the moments are within about 3 points.
             max_samples: Where the doubling stops.
             seed: Fixes the samples.
         """
@@ -133,7 +134,7 @@ class Target:
         return self.report
 
     def cover(
-        self, prompts: Any, num_samples: int = FIT_SAMPLES, max_samples: int = MAX_FIT_SAMPLES, seed: int = 0
+        self, prompts: Any, num_samples: int | None = None, max_samples: int = MAX_FIT_SAMPLES, seed: int = 0
     ) -> None:
         """Fit λ for any group of these prompts that has none, and keep the others."""
         if self.declaration.moments:

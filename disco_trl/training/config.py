@@ -8,7 +8,7 @@ from typing import Any
 from .._trl import BaseConfig, get_callable_name
 from ..maths.divergences import pseudo_reward
 from ..scorers.base import to_dict
-from ..target.fitting import FIT_SAMPLES, MAX_FIT_SAMPLES
+from ..target.fitting import MAX_FIT_SAMPLES
 
 DEFAULT_STEPS = 256
 # What the optimizer starts at when the trainer finds the rate: small enough to harm no model.
@@ -70,7 +70,11 @@ class GDCConfig(BaseConfig):
     max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
     stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")
 
-    fit_samples: int = option(FIT_SAMPLES, "The first pool for fitting lambda. It doubles while it is too thin.")
+    fit_samples: int | None = option(
+        None,
+        "The first pool for fitting lambda. It doubles while it is too thin. Unset: 1,024, "
+        "and for sampling without training, enough for moments within about 3 points.",
+    )
     max_fit_samples: int = option(MAX_FIT_SAMPLES, "Where that doubling stops.")
     eval_samples: int = option(1024, "Samples from the policy in each evaluation; as many come from the base model.")
     log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")

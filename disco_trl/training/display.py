@@ -14,7 +14,7 @@ from .config import GDCConfig
 def show_samples(args: GDCConfig, target: Target, batch: Rollout, step: int) -> None:
     if args.process_index or not args.num_completions_to_print:
         return
-    shown = batch[torch.linspace(0, len(batch) - 1, min(len(batch), args.num_completions_to_print)).long()]
+    shown = batch.spaced(args.num_completions_to_print)
     names = ["prompt", "completion", *target.declaration.features, *target.declaration.rewards]
     values = torch.cat([shown.features, shown.rewards], 1).tolist()
     rows = [

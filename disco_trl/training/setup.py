@@ -123,9 +123,9 @@ def build_target(
     weights = list(args.reward_weights or [1.0] * len(rewards))
     added = args.resolve(tokenizer, len(dataset) if hasattr(dataset, "__len__") else None)
     if reward_model is not None:
-        if is_movable(reward_model):
-            getattr(reward_model, "to", str)(args.device)
         added = {"reward_model": TokenReward(reward_model, tokenizer), **added}
+        if is_movable(reward_model):
+            reward_model.to(args.device)
     policy, reference = policy_and_reference(
         trainer.model,
         ref_model,

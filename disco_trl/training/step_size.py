@@ -46,8 +46,7 @@ class StepSize(Stateful):
         self._before, self._share = None, rate / self.rate
         searching = self.measurements < _SEARCH_STEPS
         if self._share > (0 if searching else 0.25) and (searching or step % _EVERY == 0):
-            rows = torch.linspace(0, len(batch) - 1, min(len(batch), max(8, _PROBE_TOKENS // batch.ids.shape[1])))
-            self._next = batch[rows.long()].sequences
+            self._next = batch.spaced(max(4, min(_PROBE_TOKENS // batch.ids.shape[1], len(batch) // 2))).sequences
             self.probe = self.probe or self._next
             self._before = self._score()
             self._noise = 0.0 if self.policy.exact else self._rounding_noise()

@@ -1,4 +1,4 @@
-"""The controls around each update: the learning rate, the watch for divergence, and the refit of a thin λ."""
+"""The controls around each update: the learning rate, the watch for divergence, and the refit of a rough λ."""
 
 import math
 import warnings
@@ -45,7 +45,7 @@ class Supervisor(Stateful):
                 self._recover(f"At step {step} the policy was diverging: {problem}.", optimizer, scheduler)
                 return False
             self.should_stop = args.stop_tolerance is not None and self.watch.settled(args.stop_tolerance)
-        if self.refit.observe(batch, step, steps):
+        if self.refit.observe(batch, step, steps, self.should_stop):
             self.watch.best, self.watch.distance = math.inf, None
         if self.find_rate:
             # Adam takes a full step even on one lucky sample, and the policy then learns that sample by heart.

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from .._trl import identity
 from ..target.evaluation import PER_PROMPT, draw_many, evaluate, spread_over
-from ..target.fitting import Fitter
+from ..target.fitting import FIT_SAMPLES, Fitter
 from ..target.proposal import Sampler, as_sampler
 from ..target.qrs import QRS, Samples
 from ..target.report import FitReport
@@ -235,7 +235,7 @@ class DistributionalTrainer(PersistentTrainer):
                 raise ValueError(
                     "The training prompts are a stream, which may never end. Pass the prompts to complete."
                 )
-        self._fit_for(prompts)
+        self._fit_for(prompts, precise=True)
         return QRS(self.target, Sampler(self.policy)).sample(n, prompts, acceptance_rate, max_tvd, **options)
 
     def generate_completions(self, sampling: bool = False) -> None:
@@ -246,19 +246,20 @@ class DistributionalTrainer(PersistentTrainer):
         batch = self.target.draw(prompts[:count], Sampler(self.policy), self.args.seed, "shown", step)
         show_samples(self.args, self.target, batch, step)
 
-    def _fit(self, prompts: Any, adapt: Any = None) -> None:
-        """Fit the groups that have no λ yet."""
+    def _fit(self, prompts: Any, adapt: Any = None, precise: bool = False) -> None:
+        """Fit the groups that have no λ yet. A rough λ is enough for those that training will refit."""
         args, target = self.args, self.target
         if not target.report.groups or args.moments_by is not None:
-            fitter = Fitter(target, args.fit_samples, args.max_fit_samples, args.seed)
+            size = args.fit_samples or (None if precise else FIT_SAMPLES)
+            fitter = Fitter(target, size, args.max_fit_samples, args.seed)
             pool = fitter.fit(prompts, self._fit_sampler, adapt)
             self._pool, self.fit_samples_drawn = self._pool or pool, self.fit_samples_drawn + fitter.drawn
             self.engine.objective.check()
 
-    def _fit_for(self, prompts: Any) -> None:
+    def _fit_for(self, prompts: Any, precise: bool = False) -> None:
         if self.target.declaration.moments:
-            self._fit(prompts if self.target.report.groups else self.train_dataset)
-            self._fit(prompts)
+            self._fit(prompts if self.target.report.groups else self.train_dataset, precise=precise)
+            self._fit(prompts, precise=precise)
 
     def _begin(self) -> None:
         """Fit and warm-start. This runs once Accelerate has prepared the model and the optimizer."""

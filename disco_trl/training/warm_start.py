@@ -35,7 +35,7 @@ def warm_start(
     held = torch.arange(len(rows)) % 4 == 0
     check, check_counts = pool[rows[held]], counts[held]
     rows, counts = rows[~held], counts[~held]
-    ordinary = pool[torch.linspace(0, len(pool) - 1, 96).long()]
+    ordinary = pool.spaced(96)
 
     def likelihood(batch: Rollout) -> Tensor:
         return total(world.score(policy, *batch.sequences))
