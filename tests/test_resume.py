@@ -1,3 +1,4 @@
+import resource
 import shutil
 import signal
 import subprocess
@@ -86,6 +87,43 @@ def test_resuming_toward_another_target_is_refused(tmp_path, change, message):
     make(tmp_path, max_steps=1).train()
     with pytest.raises(ValueError, match=message):
         make(tmp_path, **change).train(resume_from_checkpoint=True)
+
+
+def test_a_checkpoint_of_the_model_alone_is_not_resumed(tmp_path):
+    make(tmp_path, max_steps=1, save_only_model=True).train()
+    with pytest.raises(ValueError, match="save_only_model"):
+        make(tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_a_disk_without_room_for_a_checkpoint_stops_the_run_before_the_fit(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=100_000))
+    trainer = make(tmp_path, "all weights")
+    with pytest.raises(OSError, match="needs 0.3 MiB or more, but its disk has 0.1"):
+        trainer.train()
+    assert trainer.fit_samples_drawn == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("all weights", "save_model"), ("lora", "save_model"), ("lora", "save_merged")]
+)
+def test_a_save_that_runs_out_of_room_leaves_the_earlier_one(tmp_path, kind, method):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    trainer = make(tmp_path, kind, max_steps=2, save_strategy="no")
+    getattr(trainer, method)(str(tmp_path))
+    before, limits = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trainer.train()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limits[1]))
+    try:
+        with pytest.raises(Exception, match="too large"):
+            getattr(trainer, method)(str(tmp_path))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents() == before
+    getattr(trainer, method)(str(tmp_path))
+    assert contents().keys() == before.keys() and contents() != before
 
 
 def test_format_1_still_opens(tmp_path):

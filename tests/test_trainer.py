@@ -46,6 +46,33 @@ def test_logs_callbacks_schedule_and_evaluation(tmp_path):
     assert log.keys() >= set(names.split()) and log["learning_rate"] == pytest.approx(0.75e-2)
 
 
+def test_a_second_call_of_train_goes_on_at_the_rate_that_was_found(tmp_path):
+    adapter = {"peft_config": lora()}
+    trainer = tiny.trainer(
+        tmp_path, arguments=adapter, **SHORT | {"learning_rate": None, "max_steps": 16}, logging_steps=1
+    )
+    peaks = []
+    for _ in range(2):
+        trainer.train()
+        peaks.append(max(entry.get("learning_rate", 0) for entry in trainer.state.log_history))
+    assert 1e-4 < peaks[0] / 4 < peaks[1]
+
+
+@pytest.mark.parametrize("kind", ["all weights", "several"])
+def test_the_best_checkpoint_is_the_nearest_to_the_target_and_is_evaluated_afresh(tmp_path, kind):
+    class Spoil(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            seen[state.global_step] = weights(trainer)
+            for parameter in trainer.model.parameters() if state.global_step == 4 else []:
+                parameter.data += parameter.requires_grad * torch.randn_like(parameter)
+
+    every = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 2, "eval_steps": 2, "max_steps": 4}
+    trainer, seen = tiny.trainer(tmp_path, ADAPTED[kind](), **SHORT | every, load_best_model_at_end=True), {}
+    trainer.add_callback(Spoil())
+    trainer.train()
+    assert torch.equal(weights(trainer), seen[2]) and trainer.evaluated_at is None
+
+
 def test_accumulation_gives_the_same_weights(tmp_path):
     found = []
     for batch, accumulation in [(8, 1), (2, 4)]:
@@ -150,6 +177,7 @@ def test_a_scorer_that_raises_mid_run_leaves_the_policy_and_its_checkpoints(tmp_
         ({"moments": None}, "Nothing is declared"),
         ({"divergence": "reverse_kl", "constraints": ["a"]}, "infinite under a pointwise.*'js'"),
         ({"divergence": "reverse_kl", "moments": {"a": 1}}, "infinite under a pointwise"),
+        ({"auto_find_batch_size": True}, "chunk_tokens"),
         ({"num_generations": 7}, "must divide"),
         ({"constraint_rate": 0.9}, "no constraints"),
         ({"temperature": 0}, "temperature=0"),

@@ -67,7 +67,9 @@ class Fitter:
     def fit(self, prompts: Any, sampler: Sampler, adapt: Callable[[Rollout], Sampler] | None = None) -> Rollout | None:
         """Returns the last pool. `adapt` turns a thin pool into a better proposal for the next stage."""
         target = self.target
-        groups, self.sampled_prompts = select_prompts(target, prompts, self.num_samples // _PER_PROMPT, self.seed)
+        # More samples of the same prompts would not reduce the error that comes from their choice.
+        distinct = self.num_samples // _PER_PROMPT * (4 if self.precise and target.steered else 1)
+        groups, self.sampled_prompts = select_prompts(target, prompts, distinct, self.seed)
         chosen = [prompt for group, own in groups.items() if group not in target.report.groups for prompt in own]
         if not chosen:
             return None

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 FILE_NAME, FORMAT_VERSION = "target.json", 1
 _MAX_BYTES = 256 << 20
+# A missing setting would take its default, and silently give another target.
+_REQUIRED = {
+    "base_model": "name revision quantization float32 fingerprint",
+    "declaration": "features moments constraints moments_by reward_funcs reward_weights beta temperature "
+    "max_completion_length eos_token_id max_prompt_length chat_template_kwargs",
+    "pinned": "",
+}
 
 
 def declared(target: "Target") -> dict[str, Any]:
@@ -77,8 +84,9 @@ def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
             raise NotImplementedError(
                 f"{path} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade disco_trl."
             )
-        for key in ("base_model", "declaration", "pinned", "fit"):
-            record[key].keys()
+        for part, keys in _REQUIRED.items():
+            if missing := set(keys.split()) - record[part].keys():
+                raise KeyError(*sorted(missing))
         record["report"] = FitReport({group: GroupFit(**fit) for group, fit in record["fit"].items()})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is truncated or is not a saved target ({type(error).__name__}: {error}).") from error

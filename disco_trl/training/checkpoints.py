@@ -44,6 +44,8 @@ def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
     """Restore the fit and the training state, or refuse a checkpoint of another target."""
     if not is_complete(folder):
         raise ValueError(f"{folder} is not a complete checkpoint. resume_from_checkpoint=True finds the last that is.")
+    if not _state_file(folder, 0).exists():
+        raise ValueError(f"{folder} holds only a model, as with save_only_model, so the run cannot be resumed from it.")
     saving.restore_same(target, folder)
     file = _state_file(folder, rank)
     stored = torch.load(file if file.exists() else _state_file(folder, 0), map_location="cpu", weights_only=True)

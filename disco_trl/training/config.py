@@ -11,8 +11,9 @@ from ..scorers.base import to_dict
 from ..target.fitting import MAX_FIT_SAMPLES
 
 DEFAULT_STEPS = 256
-# What the optimizer starts at when the trainer finds the rate: small enough to harm no model.
-STARTING_RATE = 1e-5
+# The search for a rate starts at one small enough to harm no model.
+# `TrainingArguments` needs numbers for unset fields. These are known by identity, which `replace` keeps.
+_STARTING_RATE, _ONE_EPOCH = float("1e-5"), float("1")
 
 
 def option(default: Any, help: str, **metadata: Any) -> Any:
@@ -108,16 +109,21 @@ class GDCConfig(BaseConfig):
 
     def __post_init__(self) -> None:
         self._check()
-        self.auto_learning_rate = self.learning_rate is None
-        self.auto_length = self.num_train_epochs is None and self.max_steps < 0
         self.auto_precision = self.bf16 is None and not self.fp16
-        self.learning_rate = STARTING_RATE if self.learning_rate is None else self.learning_rate
-        self.num_train_epochs = 1.0 if self.num_train_epochs is None else self.num_train_epochs
+        self.learning_rate = _STARTING_RATE if self.learning_rate is None else self.learning_rate
+        self.num_train_epochs = _ONE_EPOCH if self.num_train_epochs is None else self.num_train_epochs
+        self.auto_learning_rate = self.learning_rate is _STARTING_RATE
+        self.auto_length = self.num_train_epochs is _ONE_EPOCH and self.max_steps < 0
         # Unless asked for, half precision waits for a measurement of its error, and chunking bounds memory.
         self.bf16: Any = bool(self.bf16)
         if self.gradient_checkpointing is None and not getattr(self, "activation_checkpointing", None):
             renamed = hasattr(self, "activation_checkpointing")  # In transformers 5.23.
             setattr(self, "activation_checkpointing" if renamed else "gradient_checkpointing", False)
+        # `TrainingArguments` would rank checkpoints by a loss that we do not have, and any other metric upward.
+        if self.load_best_model_at_end and self.metric_for_best_model is None:
+            self.metric_for_best_model: Any = "kl_p_pi"
+        if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(_DISTANCES):
+            self.greater_is_better: Any = False
         super().__post_init__()
 
     def resolve(self, tokenizer: Any, rows: int | None) -> dict[str, Any]:
@@ -139,6 +145,10 @@ class GDCConfig(BaseConfig):
             raise ValueError("constraint_rate must be below 1, which no softmax reaches. For 100%, use trainer.sample.")
         if self.proposal not in ("policy", "lagged"):
             raise ValueError(f"proposal={self.proposal!r} is not 'policy' or 'lagged'. Pass others to the trainer.")
+        if self.auto_find_batch_size:
+            raise ValueError(
+                "auto_find_batch_size is no use: memory follows chunk_tokens and chunk_samples. Lower those."
+            )
         if self.neftune_noise_alpha:
             raise ValueError("neftune_noise_alpha makes log-probabilities random, so the weights would be wrong.")
 
@@ -171,6 +181,7 @@ class GDCConfig(BaseConfig):
 
 
 _DECLARED = ("features", "moments", "constraints", "divergence", "model_init_kwargs")
+_DISTANCES = ("kl_p_pi", "kl_pi_a", "tvd")
 _POSITIVE = ("beta", "temperature", "constraint_rate", "epsilon", "step_kl", "stop_tolerance")
 _COUNTS = (
     *("max_completion_length", "max_prompt_length", "num_generations", "num_iterations", "num_mini_batches"),

@@ -1,6 +1,7 @@
 """The trainer's saving, resuming and publishing."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..target.target import Target
 from . import checkpoints
 from .card import model_card
 from .data import PromptStream
+from .disk import naming_a_full_disk, require_room, staged
 from .supervisor import Supervisor
 
 _REWRITTEN = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
@@ -54,11 +56,14 @@ class PersistentTrainer(BaseTrainer):
 
         def write() -> None:
             if self.args.should_save:
-                merged_model(self.policy.network.model, dtype or self.policy.network.base.dtype).save_pretrained(
-                    output_dir
-                )
-                self.processing_class.save_pretrained(output_dir)
-                self.target.save_pretrained(output_dir)
+                network = self.policy.network
+                with staged(output_dir) as draft:
+                    for part in (
+                        merged_model(network.model, dtype or network.base.dtype),
+                        self.processing_class,
+                        self.target,
+                    ):
+                        part.save_pretrained(draft)
 
         self.target.world.run_models(write)
 
@@ -93,25 +98,46 @@ class PersistentTrainer(BaseTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self.restore_settings()
-        super()._save(output_dir, state_dict)
-        if self.args.should_save and self.args.temperature != 1:
-            self.policy.network.base.generation_config.save_pretrained(output_dir or self.args.output_dir)
+        if not self.args.should_save:
+            return super()._save(output_dir, state_dict)
+        with staged(output_dir or self.args.output_dir) as draft:
+            super()._save(draft, state_dict)
+            if self.args.temperature != 1:
+                self.policy.network.base.generation_config.save_pretrained(draft)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """The target comes second, so that a failed save leaves the earlier policy with its own."""
+        super().save_model(output_dir, _internal_call=True)
         if self.args.should_save:
             self.target.save_pretrained(output_dir or self.args.output_dir)
-        super().save_model(output_dir, _internal_call)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _check_room(self) -> None:
+        """A checkpoint holds the trained weights, Adam's two moments and the last good weights."""
+        args = self.args
+        trained = sum(p.numel() * p.element_size() for p in self.model.parameters() if p.requires_grad)
+        needed = 0 if args.save_strategy == "no" else trained * (1 if args.save_only_model else 4)
+        self.target.world.gather(lambda: require_room(args.output_dir, needed) if args.should_save else None)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        args = self.args
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        if self.args.should_save and self.args.push_to_hub:
-            self.target.save_pretrained(self.args.output_dir)
         # Under FSDP, each process's last good weights are its own shard.
-        mine = self.args.should_save or self.is_fsdp_enabled
-        self.target.world.gather(
-            lambda: checkpoints.save(folder, self.supervisor, self.args.process_index) if mine else None
-        )
-        super()._save_checkpoint(model, trial)
+        mine = (args.should_save or self.is_fsdp_enabled) and not args.save_only_model
+        with naming_a_full_disk(args.output_dir) if args.should_save else nullcontext():
+            if args.should_save and args.push_to_hub:
+                self.target.save_pretrained(args.output_dir)
+            self.target.world.gather(
+                lambda: checkpoints.save(folder, self.supervisor, args.process_index) if mine else None
+            )
+            super()._save_checkpoint(model, trial)
+
+    def _load_best_model(self) -> None:
+        self.evaluated_at = None  # The last evaluation was of other weights.
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return super()._load_best_model()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """`Trainer` activates only the first of several adapters, and before transformers 5.27 can skip `default`."""

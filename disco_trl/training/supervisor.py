@@ -28,6 +28,11 @@ class Supervisor(Stateful):
         self.watch, self.refit = Watch(engine.target), Refit(engine.target)
         self.should_stop, self._damping = False, 1.0
 
+    def carry_rate(self, optimizer: Any, scheduler: Any) -> None:
+        """A second call of `train` gets a new schedule from `Trainer`, which goes on from the rate found so far."""
+        if self.find_rate and self.args.learning_rate:
+            scale_rate(optimizer, scheduler, self.step_size.rate / self.args.learning_rate)
+
     def calibrate(self) -> None:
         """Once the target is fitted. The noise of long steps would drown a short journey."""
         if self.args.step_kl is None and not self.engine.objective.reverse:

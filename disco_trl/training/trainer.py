@@ -141,6 +141,7 @@ class DistributionalTrainer(PersistentTrainer):
         """Train, or resume from a checkpoint: a folder, or True for the last complete one in `output_dir`."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.latest(self.args.output_dir)
+        self._check_room()
         self._resumed = bool(resume_from_checkpoint)
         if resume_from_checkpoint:
             checkpoints.load(Path(resume_from_checkpoint), self.supervisor, self.target, self.args.process_index)
@@ -267,7 +268,10 @@ class DistributionalTrainer(PersistentTrainer):
         self.restore_settings()
         self.updater.model, self.supervisor.should_stop = self.model_wrapped, False
         target.scorer_extras["trainer_state"] = self.state
-        if self._resumed or (objective.reverse and not target.declaration.moments):
+        if self._resumed:
+            return
+        self.supervisor.carry_rate(self.optimizer, self.lr_scheduler)
+        if objective.reverse and not target.declaration.moments:
             return
 
         def adapt(pool: Rollout) -> Sampler:
