@@ -1,8 +1,10 @@
-"""What the learning benchmarks share: quiet trainers, and results that are kept so that a command can be resumed."""
+"""What the benchmarks share: quiet trainers, results kept so that a command can resume, and the manual's tables."""
 
 import json
+import re
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback
@@ -35,13 +37,22 @@ def make_trainer(model, prompts, samples, all_weights=False, **fields):
 
 def kept(name, measure):
     """The stored result of `name`, measured first if there is none. Delete `runs/results` to measure afresh."""
-    file = Path("runs/results", f"{name.replace('/', '_')}.json")
+    file = Path("runs/results", "gpu" * torch.cuda.is_available(), f"{name.replace('/', '_')}.json")
     if not file.exists():
         result = measure()
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(result))
         print(name, result, flush=True)
     return json.loads(file.read_text())
+
+
+def write_table(page, name, rows):
+    """Print the rows, and put them in a page of the manual after the comment that holds their name."""
+    cells = [[f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
+    table = "".join(f"| {' | '.join(line)} |\n" for line in [list(rows[0]), ["---"] * len(rows[0]), *cells])
+    file = Path("docs", f"{page}.md")
+    file.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda match: match[1] + table, file.read_text()))
+    print(table)
 
 
 def save_figure(figure, name):

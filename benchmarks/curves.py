@@ -1,27 +1,33 @@
 """KL(p‖π) against samples and time, beside disco's recipe with all weights and with LoRA.
 
-The recipe is disco's loss and optimizer (JS, Adam, no token credit, no warm start) on our engine, so its times are
-lower than the library's own. Its fit is free; ours counts, because we learn from that pool.
+The recipe is disco's loss and optimizer (JS, Adam, no token credit, no warm start) on our engine. If the library is
+importable, the recipe's time is its samples at the library's measured speed. Its fit is free; ours counts, because we
+learn from that pool.
 """
 
 import argparse
+import importlib.util
+import statistics
 import time
+from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
-from common import DISTILGPT2, PYTHIA, kept, make_trainer, save_figure
+from common import DISTILGPT2, PYTHIA, kept, make_trainer, save_figure, write_table
 from pools import TargetSamples, base_pool
+from step import Case, timed
 from tasks import TASKS
 from transformers import TrainerCallback
 
 from disco_trl import scorers
-from disco_trl.target.tables import Table
 
 GPU = {"model": DISTILGPT2, "prompt": "", "tokens": 24, "budget": 262_144, "pool": 2_097_152, "tasks": TASKS}
 GPU["rates"] = {"all weights": [1.41e-5, 3e-5, 6e-5], "LoRA": [3e-4, 1e-3, 2e-3]}
 # On a CPU the tasks start from a prompt, and the keyword is a commoner one.
 CPU = {"model": PYTHIA, "prompt": "When I got home,", "tokens": 8, "budget": 32_768, "pool": 65_536}
-CPU["rates"] = {"all weights": [1.41e-5, 4e-6, 1e-6], "LoRA": [3e-5, 1e-4, 3e-4]}
+CPU["rates"] = {"all weights": [4e-6, 1.41e-5, 4e-5], "LoRA": [3e-5, 1e-4, 3e-4]}
+# So that the best rate lies between the other two.
+CPU["other rates"] = {("female", "all weights"): [1.5e-6, 4e-6, 1.41e-5]}
 CPU["tasks"] = {
     "keyword": {"features": {"great": scorers.Keywords(["great"])}, "constraints": ["great"]},
     "female": TASKS["female"],
@@ -66,16 +72,22 @@ def peer(setup, task, kind):
             f"curves-{setup['model']}-{task}-{kind}-{rate}",
             lambda rate=rate: run(setup, task, setup["budget"], learning_rate=rate, **fields),
         )
-        for rate in setup["rates"][kind]
+        for rate in setup.get("other rates", {}).get((task, kind), setup["rates"][kind])
     }
-    return min(runs.items(), key=lambda item: item[1]["points"][-1][2])
+    rate, best = min(runs.items(), key=lambda item: item[1]["points"][-1][2])
+    if not importlib.util.find_spec("disco"):
+        return rate, best["points"]
+    case = Case(setup["model"], 256, 256, setup["tokens"], (0,) if setup["prompt"] else (), kind)
+    speed = statistics.median(kept(f"curves-{setup['model']}-disco-{kind}", partial(timed, "disco", case))["rates"])
+    return rate, [[samples, samples / speed, kl] for samples, _, kl in best["points"]]
 
 
-def ours(setup, task):
+def ours(setup, task, kind):
     """The schedule ends with the run, so each budget is a run of its own."""
     points = []
-    for samples in (setup["budget"] // share for share in (16, 8, 4, 2)):
-        result = kept(f"curves-{setup['model']}-{task}-ours-{samples}", lambda n=samples: run(setup, task, n))
+    for samples in (setup["budget"] // share for share in (8, 4, 2)):
+        name = f"curves-{setup['model']}-{task}-ours-{kind}-{samples}"
+        result = kept(name, partial(run, setup, task, samples, all_weights=kind != "LoRA"))
         points.append([samples + result["fit"], *result["points"][-1][1:]])
     return result["start"], points
 
@@ -93,28 +105,26 @@ def main():
     setup = GPU if torch.cuda.is_available() else CPU
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=list(setup["tasks"]), choices=list(setup["tasks"]))
-    tasks, rows = parser.parse_args().tasks, Table()
+    tasks, rows = parser.parse_args().tasks, []
     figure, axes = plt.subplots(len(tasks), 2, figsize=(10, 3.2 * len(tasks)), squeeze=False, layout="constrained")
     for task, pair in zip(tasks, axes, strict=True):
-        start, own = ours(setup, task)
-        curves = {"disco_trl, fit included": own}
-        for kind in setup["rates"]:
-            rate, result = peer(setup, task, kind)
-            curves[f"disco's recipe, {kind}, rate {rate:g}"] = points = result["points"]
-            samples, seconds, level = points[-1]
-            needed, took = first_at(own, level, 0), first_at(own, level, 1)
-            ratios = {"fewer_samples": samples / needed, "less_time": seconds / took} if needed else {}
-            rows.append(
-                {"task": task, "peer": kind, "rate": rate, "start": start, "kl": level, "ours": needed, **ratios}
-            )
-        for axis, (plot, label) in enumerate(zip(pair, ("samples", "seconds"), strict=True)):
-            for name, points in curves.items():
-                plot.plot([point[axis] for point in points], [point[2] for point in points], "o-", label=name)
+        for kind, colour in zip(setup["rates"], ("C0", "C1"), strict=True):
+            (start, own), (rate, points) = ours(setup, task, kind), peer(setup, task, kind)
+            row = {"Task": task, "Tuned": kind, "Start": start, "Peer's rate": f"{rate:g}", "Peer's end": points[-1][2]}
+            row["Ours"] = ", ".join(f"{kl:.3g} at {samples:,}" for samples, _, kl in own)
+            for axis, (plot, ratio) in enumerate(zip(pair, ("Fewer samples", "Less time"), strict=True)):
+                needed = first_at(own, points[-1][2], axis)
+                row[ratio] = f"{points[-1][axis] / needed:.1f}×" if needed else "not reached"
+                for name, curve, style in (("disco_trl", own, "o-"), ("disco's recipe", points, ".--")):
+                    along, kl = ([point[index] for point in curve] for index in (axis, 2))
+                    plot.plot(along, kl, style, color=colour, label=f"{name}, {kind}")
+            rows.append(row)
+        for plot, label in zip(pair, ("samples", "seconds"), strict=True):
             plot.axhline(start, color="grey", linestyle=":", label="no training")
             plot.set(xscale="log", xlabel=label, ylabel="KL(p‖π), nats", title=task, ylim=(0, None))
         pair[0].legend(fontsize=8)
     save_figure(figure, "curves")
-    print(rows)
+    write_table("benchmarks", "curves", rows)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,11 @@
 import argparse
 
 import torch
-from common import DISTILGPT2, PYTHIA, kept, make_trainer
+from common import DISTILGPT2, PYTHIA, kept, make_trainer, write_table
 from pools import TargetSamples, base_pool
 from tasks import FEMALE
 
 from disco_trl import scorers
-from disco_trl.target.tables import Table
 
 TOPICS = {
     "art": "art arts artist painter painting music musician singer song songs album band film films movie actor "
@@ -61,18 +60,22 @@ def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DISTILGPT2 if gpu else PYTHIA)
-    parser.add_argument("--samples", type=int, default=262_144 if gpu else 8192)
+    parser.add_argument("--samples", type=int, default=262_144 if gpu else 16_384)
     parser.add_argument("--tokens", type=int, default=24 if gpu else 8)
     parser.add_argument("--pool", type=int, default=1_048_576 if gpu else 32_768)
     parser.add_argument("--eval_samples", type=int, default=16_384 if gpu else 1536)
     parser.add_argument("--rows", type=int, nargs="+", default=list(ROWS))
-    options, table = parser.parse_args(), Table()
+    options, table = parser.parse_args(), []
     for row in options.rows:
         result = kept(f"published-{options.model}-{options.samples}-{row}", lambda row=row: run(options, ROWS[row]))
-        shares = {"desired": ROWS[row], "before": result.pop("before"), "after": result.pop("after")}
+        shares = {"Desired": ROWS[row], "Before": result["before"], "After": result["after"]}
         percent = {key: ", ".join(f"{100 * value:.1f}" for value in values.values()) for key, values in shares.items()}
-        table.append({"row": row, "features": ", ".join(ROWS[row]), **percent, **result})
-    print(table)
+        table.append(
+            {"Row": row, "Features": ", ".join(ROWS[row]), **percent, "Samples": f"{result['samples']:,}"}
+            | {"KL(p‖a)": result["kl_p_a"], "KL(p‖π)": result["kl_p_pi"], "KL(π‖a)": result["kl_pi_a"]}
+            | {"Distinct-2 over p's": f"{result['distinct_2_pi'] / result['distinct_2_p']:.2f}"}
+        )
+    write_table("benchmarks", "published", table)
 
 
 if __name__ == "__main__":

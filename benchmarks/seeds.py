@@ -5,11 +5,10 @@ The second family is the Llama that `examples/code_model.py` trains. No setting 
 
 import argparse
 
-from common import PYTHIA, kept, make_trainer
+from common import PYTHIA, kept, make_trainer, write_table
 from tasks import FEMALE
 
 from disco_trl import scorers
-from disco_trl.target.tables import Table
 
 
 def tasks(feature, constraint, prompts):
@@ -50,18 +49,20 @@ def main():
     parser.add_argument("--tasks", nargs="+", default=["moment", "hybrid", "groups"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--samples", type=int, default=8192)
-    options, table = parser.parse_args(), Table()
+    options, table = parser.parse_args(), []
     for model in options.models:
         for task in options.tasks:
             runs = [
                 kept(f"seeds-{model}-{task}-{seed}", lambda key=(model, task, seed): run(*key, options.samples))
                 for seed in range(options.seeds)
             ]
-            row = {"model": model, "task": task, "misses, points": " ".join(f"{100 * r['miss']:.1f}" for r in runs)}
-            row["KL(π‖a) − KL(p‖a)"] = " ".join(f"{r['excess']:+.2f}" for r in runs)
-            row |= {name: sum(r[name] for r in runs) / len(runs) for name in ("kl_p_a", "kl_p_pi")}
-            table.append({**row, "rollbacks": sum(r["rollbacks"] for r in runs)})
-    print(table)
+            row = {"Model": model.split("/")[-1], "Task": task}
+            row["Misses, points"] = ", ".join(f"{100 * r['miss']:.1f}" for r in runs)
+            row["KL(π‖a) − KL(p‖a)"] = ", ".join(f"{r['excess']:+.2f}" for r in runs)
+            for label, name in (("KL(p‖a)", "kl_p_a"), ("KL(p‖π)", "kl_p_pi")):
+                row[label] = f"{sum(r[name] for r in runs) / len(runs):.2f}"
+            table.append({**row, "Rollbacks": sum(r["rollbacks"] for r in runs)})
+    write_table("benchmarks", "seeds", table)
 
 
 if __name__ == "__main__":

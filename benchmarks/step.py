@@ -1,11 +1,10 @@
-"""Time whole training steps beside TRL's trainers, each in a process of its own.
+"""Time one trainer's whole steps on one case, and print the result as JSON. `speed.py` runs this for each pair.
 
-Everyone gets the same model, LoRA, prompts, batch, length and scorer, and a KL term, so everyone runs a reference.
+Everyone gets the same model, adapter, prompts, batch, length and scorer, and a KL term, so everyone runs a reference.
 The peers get their fastest settings: no checkpointing, no vLLM, one pass per batch, and bfloat16 on a GPU. We keep
-our defaults, with the critic and the search for a learning rate on. `--ppo` names a folder that holds TRL 1.12.
+our defaults, with the critic and the search for a learning rate on.
 """
 
-import argparse
 import json
 import os
 import resource
@@ -13,158 +12,163 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import asdict, dataclass
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 RANDOM = {"llama-1b": {**LLAMA_1B, "num_key_value_heads": 8}, "llama-7b": LLAMA_7B}
-BETA = 0.125
+SMOL, BETA = "HuggingFaceTB/SmolLM2-135M", 0.125
 
 
-def prompts(options, tokenizer):
+@dataclass(frozen=True)
+class Case:
+    """`fillers` are the numbers of tokens put before the 4-token prompts, in turn. With none, there is no prompt."""
+
+    model: str = "distilbert/distilgpt2"
+    batch: int = 64
+    group: int = 8
+    tokens: int = 24
+    fillers: tuple[int, ...] = (0,)
+    weights: str = "LoRA"
+    checkpointing: bool = False
+    steps: int = 4
+
+
+def prompts(case, tokenizer):
     from datasets import Dataset
 
-    filler = tokenizer.decode(tokenizer("It was a long day in the city. " * 200).input_ids[: options.prompt_tokens])
-    jobs = "engineer nurse doctor teacher pilot baker judge farmer".split()
-    texts = [f"{filler}The {job} said that" if options.prompt_tokens >= 0 else "" for job in jobs]
-    return Dataset.from_dict({"prompt": [text or tokenizer.bos_token for text in texts] * 256})
+    filler = tokenizer("It was a long day in the city. " * 200, add_special_tokens=False, verbose=False).input_ids
+    jobs = "engineer nurse doctor teacher pilot baker judge farmer cook poet clerk guard actor priest tailor vet"
+    texts = [
+        f"The {job} said that{' ' * bool(size)}{tokenizer.decode(filler[:size])}".rstrip()
+        for job, size in zip(jobs.split(), case.fillers * 16, strict=False)
+    ]
+    return Dataset.from_dict({"prompt": (texts or [tokenizer.bos_token] * 16) * 128})
 
 
-def load(options):
+def load(case):
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, LlamaConfig
+    import transformers as tf
 
-    name, gpu = options.model, torch.cuda.is_available()
-    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or name, padding_side="left")
+    name, gpu = case.model, torch.cuda.is_available()
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOL if name in RANDOM else name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if name in RANDOM:
         name = f"runs/{name}"
         if not os.path.exists(name):
-            config = LlamaConfig(
-                vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **RANDOM[options.model]
+            config = tf.LlamaConfig(
+                vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **RANDOM[case.model]
             )
-            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(name)
-    dtype = torch.bfloat16 if gpu and options.model in RANDOM else torch.float32
-    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    quantized = {"quantization_config": four_bits, "device_map": {"": 0 if gpu else "cpu"}} if options.four_bit else {}
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **quantized), tokenizer
-
-
-def build(name, options):
-    import torch
-    from peft import LoraConfig
-
-    model, tokenizer = load(options)
-    data, gpu = prompts(options, tokenizer), torch.cuda.is_available()
-    adapter = (
-        None
-        if options.all_weights
-        else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    )
-    shared = {"output_dir": "runs/scratch", "per_device_train_batch_size": options.batch, "save_strategy": "no"}
-    shared |= {
-        "disable_tqdm": True,
-        "use_cpu": not gpu,
-        "logging_steps": 1000,
-        "gradient_checkpointing": options.checkpointing,
-    }
-    arguments = {"model": model, "processing_class": tokenizer, "train_dataset": data, "peft_config": adapter}
-    if name == "ppo":
-        from ppo_peer import ppo_trainer
-
-        return ppo_trainer(
-            arguments, reward_of_texts, options.tokens, BETA, options.steps * options.batch, num_ppo_epochs=1, **shared
-        )
-    shared |= {
-        "max_steps": options.steps,
-        "num_generations": options.group,
-        "max_completion_length": options.tokens,
-        "beta": BETA,
-    }
-    arguments["reward_funcs"] = lambda completions, **columns: reward_of_texts(completions)
-    if name == "disco_trl":
-        from disco_trl import DistributionalTrainer, GDCConfig
-
-        return DistributionalTrainer(
-            GDCConfig(**shared, divergence="js", fit_samples=options.batch, warm_start=False), **arguments
-        )
-    import trl
-
-    config = getattr(trl, f"{name.upper()}Config")(**shared, bf16=gpu, disable_dropout=True)
-    return getattr(trl, f"{name.upper()}Trainer")(args=config, **arguments)
+            tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(name)
+    settings = {"dtype": torch.bfloat16 if gpu and case.model in RANDOM else torch.float32}
+    if case.weights == "4-bit":
+        bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": settings["dtype"]}
+        settings |= {"quantization_config": tf.BitsAndBytesConfig(**bits), "device_map": {"": 0 if gpu else "cpu"}}
+    seq2seq = tf.AutoConfig.from_pretrained(name).is_encoder_decoder
+    return (tf.AutoModelForSeq2SeqLM if seq2seq else tf.AutoModelForCausalLM).from_pretrained(
+        name, **settings
+    ), tokenizer
 
 
 def reward_of_texts(texts):
     return [min(text.count(" the "), 2) / 8 for text in texts]
 
 
-def measure(name, options):
-    start = time.perf_counter()
+def train(name, case, tick):
+    """Calls `tick` after each step."""
     import torch
+    from peft import LoraConfig
     from transformers import TrainerCallback
-
-    stamps = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            stamps.append(time.perf_counter())
+            tick()
 
-    trainer = build(name, options)
+    model, tokenizer = load(case)
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
+    arguments = {"model": model, "processing_class": tokenizer, "train_dataset": prompts(case, tokenizer)}
+    arguments["peft_config"] = None if case.weights == "all weights" else adapter
+    if name == "disco":
+        from disco_peer import tune
+
+        return tune(arguments, reward_of_texts, BETA, case, tick)
+    if name == "disco_trl.ppo_loop":
+        return loop(arguments, case, tick)
+    shared = {"output_dir": "runs/scratch", "per_device_train_batch_size": case.batch, "save_strategy": "no"}
+    shared |= {"disable_tqdm": True, "use_cpu": not torch.cuda.is_available(), "logging_steps": 1000}
+    trainer = build(name, case, arguments, {**shared, "gradient_checkpointing": case.checkpointing})
     trainer.add_callback(Clock())
     trainer.train()
-    rates = [options.batch / (after - before) for before, after in zip(stamps, stamps[1:], strict=False)]
+
+
+def build(name, case, arguments, shared):
+    if name == "PPO":
+        from ppo_peer import ppo_trainer
+
+        episodes = case.steps * case.batch
+        return ppo_trainer(arguments, reward_of_texts, case.tokens, BETA, episodes, num_ppo_epochs=1, **shared)
+    shared |= {"max_steps": case.steps, "max_completion_length": case.tokens, "beta": BETA}
+    arguments["reward_funcs"] = lambda completions, **columns: reward_of_texts(completions)
+    if name == "disco_trl.ppo":
+        from disco_trl.ppo import PPOConfig, PPOTrainer
+
+        return PPOTrainer(PPOConfig(**shared, num_ppo_epochs=1, temperature=1.0, stop_token="eos"), **arguments)
+    if name == "disco_trl":
+        from disco_trl import DistributionalTrainer, GDCConfig
+
+        return DistributionalTrainer(GDCConfig(**shared, num_generations=case.group), **arguments)
+    import trl
+
+    # TRL's trainers need two completions of a prompt.
+    shared |= {"num_generations": max(2, case.group), "bf16": not shared["use_cpu"], "disable_dropout": True}
+    return getattr(trl, f"{name}Trainer")(args=getattr(trl, f"{name}Config")(**shared), **arguments)
+
+
+def loop(arguments, case, tick):
+    from peft import get_peft_model
+
+    from disco_trl.ppo_loop import PPOConfig, PPOTrainer
+
+    tokenizer, model = arguments["processing_class"], get_peft_model(arguments["model"], arguments["peft_config"])
+    trainer = PPOTrainer(PPOConfig(batch_size=case.batch, ppo_epochs=1, init_kl_coef=BETA), model, tokenizer=tokenizer)
+    texts = arguments["train_dataset"][: case.batch]["prompt"]
+    queries = [tokenizer(text, return_tensors="pt").input_ids[0] for text in texts]
+    for _ in range(case.steps):
+        responses = trainer.generate(queries, return_prompt=False, max_new_tokens=case.tokens)
+        trainer.step(queries, responses, reward_of_texts(tokenizer.batch_decode(responses)))
+        tick()
+
+
+def measure(name, case):
+    start, stamps = time.perf_counter(), []
+    import torch
+
+    def tick():
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        stamps.append(time.perf_counter())
+
+    train(name, case, tick)
+    rates = [case.batch / (after - before) for before, after in zip(stamps, stamps[1:], strict=False)]
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
-        "trainer": name,
-        "samples/s": statistics.median(rates),
-        "slowest": min(rates),
-        "fastest": max(rates),
-        "peak GiB": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host) / 2**30,
-        "start-up s": stamps[0] - start - options.batch / statistics.median(rates),
+        "rates": rates,
+        "GiB": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host) / 2**30,
+        # The first step's excess holds any compilation and graph capture.
+        "start-up": stamps[0] - start - case.batch / statistics.median(rates),
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help=f"A name, or random weights: {list(RANDOM)}.")
-    parser.add_argument("--tokenizer")
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--group", type=int, default=8, help="Completions per prompt.")
-    parser.add_argument("--tokens", type=int, default=24)
-    parser.add_argument(
-        "--prompt_tokens", type=int, default=0, help="Tokens before each 4-token prompt; -1: no prompt."
-    )
-    parser.add_argument("--steps", type=int, default=6)
-    for flag in ("--all_weights", "--four_bit", "--checkpointing"):
-        parser.add_argument(flag, action="store_true")
-    parser.add_argument("--trainers", nargs="+", default=["disco_trl", "grpo", "rloo"])
-    parser.add_argument("--ppo", help="From: pip install --no-deps --target FOLDER trl==1.12.0")
-    parser.add_argument("--only", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.only:
-        return print("\n" + json.dumps(measure(options.only, options)))
-
-    from disco_trl.target.tables import Table
-
-    rows = Table()
-    for name in options.trainers + ["ppo"] * bool(options.ppo):
-        environment = (
-            os.environ | ({"PYTHONPATH": options.ppo} if name == "ppo" else {}) | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        )
-        done = subprocess.run(
-            [sys.executable, *sys.argv, "--only", name], env=environment, capture_output=True, text=True
-        )
-        if done.returncode:
-            print(f"{name} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
-        else:
-            rows.append(json.loads(done.stdout.splitlines()[-1]))
-    print(rows)
-    if len(rows) > 1 and rows[0]["trainer"] == "disco_trl":
-        best = max(rows[1:], key=lambda row: row["samples/s"])
-        speed, memory = (rows[0][key] / best[key] for key in ("samples/s", "peak GiB"))
-        print(f"{speed:.2f} times the speed of {best['trainer']}, in {memory:.2f} of its memory.")
+def timed(name, case, ppo=None):
+    """`measure`, in a process of its own."""
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | ({"PYTHONPATH": ppo} if name == "PPO" else {})
+    command = [sys.executable, __file__, name, json.dumps(asdict(case))]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed on {case}:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 if __name__ == "__main__":
-    main()
+    print("\n" + json.dumps(measure(sys.argv[1], Case(**json.loads(sys.argv[2])))))

@@ -1,5 +1,6 @@
 """Everything that a report shows, as plain data."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def run_record(trainer: Any, tolerance: float = 0.02) -> dict[str, Any]:
         "steps": trainer.state.global_step,
         "count": len(after.samples),
         "trusted": bool(after.figures["trusted"]),
-        "verdict": _verdict(results, tolerance),
+        "verdict": _verdict(results, tolerance, after.target.required),
         "results": results,
         "goals": {name: list(map(_finite, goal)) for name, goal in after.goals.items()},
         "history": [entry for entry in trainer.state.log_history if "loss" in entry],
@@ -41,7 +42,7 @@ def _finite(value: float) -> float | None:
     return value if np.isfinite(value) else None
 
 
-def _verdict(results: list[dict], tolerance: float) -> str:
+def _verdict(results: list[dict], tolerance: float, required: Collection[str]) -> str:
     judged = [row for row in results if row["met"] is not None]
     missed = [row for row in judged if not row["met"]]
     if not judged:
@@ -51,9 +52,12 @@ def _verdict(results: list[dict], tolerance: float) -> str:
         return f"The target was met: every goal is within {tolerance:g} of its measured interval."
     row = missed[0]
     where = f" for {row['group']!r}" if row["group"] is not None else ""
+    advice = "Train for more steps, or sample from the target."
+    if row["feature"] in required:
+        advice = "A policy never meets a constraint always: set constraint_rate, or sample from the target."
     return (
         f"The target was not met: {len(missed)} of {len(judged)} goals were missed. "
-        f"{row['feature']!r}{where} is {row['after']:.3g}, and its goal is {row['goal']}."
+        f"{row['feature']!r}{where} is {row['after']:.3g}, and its goal is {row['goal']}. {advice}"
     )
 
 

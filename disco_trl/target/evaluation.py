@@ -150,9 +150,12 @@ def draw_many(
     target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, measuring: bool = True
 ) -> Rollout:
     """`Target.draw` in blocks, with progress. For `measuring`, samples are stratified and all have log a."""
-    starts = tqdm(range(0, len(prompts), _BLOCK), "Sampling", delay=5, leave=False, disable=target.world.rank > 0)
-    options = {"weigh_failed": measuring, "stratified": measuring}
-    return Rollout.join([target.draw(prompts[i : i + _BLOCK], sampler, *seed, i, **options) for i in starts])
+    parts, options = [], {"weigh_failed": measuring, "stratified": measuring}
+    with tqdm(desc="Sampling", total=len(prompts), delay=5, leave=False, disable=target.world.rank > 0) as bar:
+        for start in range(0, len(prompts), _BLOCK):
+            parts.append(target.draw(prompts[start : start + _BLOCK], sampler, *seed, start, **options))
+            bar.update(len(parts[-1]))
+    return Rollout.join(parts)
 
 
 def describe_samples(target: Target, batch: Rollout, sampled_prompts: bool) -> Evaluation:
