@@ -30,6 +30,7 @@ nav:
       - Logged metrics: metrics.md
       - Limits: limits.md
       - Troubleshooting: troubleshooting.md
+      - Speed: speed.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
 hooks: [docs/settings_table.py]

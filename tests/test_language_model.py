@@ -131,7 +131,7 @@ def test_long_completions_from_a_large_vocabulary_on_two_threads(monkeypatch, fa
     assert lm.shortcuts.spread and drawn.ids.max() >= 4096 and drawn.lengths.max() > 40 > drawn.lengths.min()
     torch.testing.assert_close(drawn.log_probs.sum(1), expected, atol=1e-3, rtol=0)
     expected.sum().backward()
-    wanted, known = gradient(network), (drawn.log_probs, drawn.slopes) if adapter else None
+    wanted, known = gradient(network), (drawn.log_probs, drawn.slopes)
     for chunk in lm.chunks(PROMPTS * 2, drawn.ids, drawn.lengths):
         lm.differentiate(chunk, drawn.ids, None, known).sum().backward()
     torch.testing.assert_close(gradient(network), wanted, atol=1e-2, rtol=1e-3)

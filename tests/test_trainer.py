@@ -311,6 +311,11 @@ def quantized(request, tmp_path):
 
 def test_a_quantized_model_learns_scores_alike_in_any_batch_and_exports(quantized, tmp_path):
     quantized.train()
+    four_bit = quantized.model.config.quantization_config.load_in_4bit
+    assert quantized.policy.exact == quantized.policy.shortcuts.merge == four_bit
+    drawn = quantized.policy.sample([(tiny.BOS,)] * 16, quantized.policy.uniforms(16, 0))
+    gap = (quantized.policy.score([(tiny.BOS,)] * 16, drawn.ids, drawn.lengths) - drawn.log_probs).abs().max()
+    assert gap < (1e-4 if four_bit else 0.1)
     together = scores(quantized.policy)
     assert together.exp() @ tiny.has(tiny.B) == pytest.approx(0.7, abs=0.1)
     alone = torch.cat([scores(quantized.policy, [ids]) for ids in ALL[::20]])

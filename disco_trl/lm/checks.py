@@ -68,7 +68,7 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
         full and not sharded and network.base.num_parameters() >= _WORTH_HALVING and _has_fast_bfloat16(network.device)
     ):
         attempt(probe.scoring_error, _AUTOCAST_ERROR, autocast=torch.bfloat16)
-    lm.exact = full and chosen.autocast is None
+    lm.exact = network.computes_in_float32 and chosen.autocast is None
     single_gpu = network.device.type == "cuda" and len({p.device for p in network.model.parameters()}) == 1
     if single_gpu and chosen.cache and chosen.share and not network.is_encoder_decoder:
         attempt(probe.decoding_error, tolerance if lm.exact else _ROUNDED_ERROR, static=True)

@@ -4,6 +4,8 @@
 """
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,21 +71,31 @@ class Head:
         log_probs = inside.gather(1, chosen)[:, 0].log() - totals.log()[node]
         return tokens, log_probs, self._slopes(masses, totals, node, tokens) if slopes else None
 
-    def log_probs(self, states: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
-        """Differentiable when `states` is. `node` is ascending and on the CPU."""
-        # A narrow model's time goes to passes over the logits, which are quicker while those fit a CPU's cache.
-        rows = (64 if states.shape[1] < 512 else 256) if states.is_cpu else 2048
-        starts = torch.arange(0, len(states) + rows, rows)
-        edges = torch.searchsorted(node, starts).tolist()
-        node, tokens, parts = node.to(states.device), tokens.to(states.device), []
-        for index, block in enumerate(states.split(rows)):
-            span = slice(edges[index], edges[index + 1])
-            arguments = (block, node[span] - index * rows, tokens[span])
-            if torch.is_grad_enabled() and not self.is_frozen_linear:
-                parts.append(checkpoint(self._plain_log_probs, *arguments, use_reentrant=False))
-            else:
-                parts.append(self._in_place_log_probs(*arguments))
-        return torch.cat(parts)
+    def log_probs(self, states: Tensor, node: Tensor, tokens: Tensor, known: Tensor | None = None) -> Tensor:
+        """Differentiable when `states` is. `node` is ascending and on the CPU. `known` values may be reused."""
+        score: Any = self._in_place_log_probs
+        if torch.is_grad_enabled() and not self.is_frozen_linear:
+            if self._weight() is not None:
+                return _Trained.apply(states, self.module.weight, self.module.bias, self, node, tokens, known)
+            score = partial(checkpoint, self._plain_log_probs, use_reentrant=False)
+        return torch.cat([score(*block) for block in _blocks(states, node, tokens)])
+
+    def gradients(self, states: Tensor, node: Tensor, tokens: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
+        """Of Σ upstream·log π, for the states, and for the weight and bias of a float32 linear layer."""
+        weight, for_states = self.module.weight, []
+        for_weight, for_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
+        for block, own, chosen, pulls in _blocks(
+            states.float(), node, tokens, upstream * self.scale / self.temperature
+        ):
+            masses = self._shifted_bits(block).exp2_()
+            size, pushes = masses.shape[2], pulls.new_zeros(len(block)).index_add_(0, own, pulls)
+            masses.mul_(-(pushes / masses.sum(2).sum(0))[:, None])
+            masses.index_put_((chosen // size, own, chosen % size), pulls, accumulate=True)
+            for_states.append(self._weighted_rows(masses))
+            for part, rows, biases in zip(masses, for_weight.split(size), for_bias.split(size), strict=True):
+                rows.addmm_(part[:, : len(rows)].T, block)
+                biases += part[:, : len(rows)].sum(0)
+        return torch.cat(for_states), for_weight, for_bias
 
     def release(self) -> None:
         """Free a GPU's block of logits. On a CPU, a fresh one would cost a page fault for every 4 KiB."""
@@ -157,14 +169,42 @@ class Head:
         return self._centred
 
     def _slopes(self, masses: Tensor, totals: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
-        weight, size = self._weight(), masses.shape[2]
-        assert weight is not None
-        whole, rest = divmod(self._size, size)
-        expected = (masses[:whole].to(weight.dtype) @ weight[: whole * size].unflatten(0, (whole, size))).sum(0).float()
-        if rest:
-            expected.addmm_(masses[whole, :, :rest], weight[-rest:])
-        expected /= totals[:, None]
+        weight: Any = self._weight()
+        expected = self._weighted_rows(masses) / totals[:, None]
         return (weight[tokens].float() - expected[node]) * (self.scale / self.temperature)
+
+    def _weighted_rows(self, masses: Tensor) -> Tensor:
+        weight: Any = self._weight()
+        whole, rest = divmod(self._size, masses.shape[2])
+        parts = weight[: self._size - rest].unflatten(0, (whole, -1))
+        sums = (masses[:whole].to(weight.dtype) @ parts).sum(0).float()
+        return sums.addmm_(masses[whole, :, :rest], weight[-rest:]) if rest else sums
+
+
+class _Trained(torch.autograd.Function):
+    """Log-probabilities under a linear layer that is being trained. Its logits exist only in the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, states: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        context.head, context.node, context.tokens, known = rest
+        context.save_for_backward(states)
+        return context.head.log_probs(states.detach(), context.node, context.tokens) if known is None else known.clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple:  # type: ignore[override]
+        found = context.head.gradients(*context.saved_tensors, context.node, context.tokens, upstream)
+        return *(value if needed else None for value, needed in zip(found, context.needs_input_grad, strict=False)), *[
+            None
+        ] * 4
+
+
+def _blocks(states: Tensor, node: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A few states at a time, with their tokens' rows among them and their share of each of `per_token`."""
+    # A narrow model's time goes to passes over the logits, which are quicker while those fit a CPU's cache.
+    rows = (64 if states.shape[1] < 512 else 256) if states.is_cpu else 2048
+    sizes = (node // rows).bincount().tolist()
+    shares = (values.to(states.device).split(sizes) for values in (node % rows, *per_token))
+    return zip(states.split(rows), *shares, strict=True)
 
 
 def with_slopes(log_probs: Tensor, states: Tensor, slopes: Tensor) -> Tensor:

@@ -202,7 +202,9 @@ class LanguageModel:
         tokens = min(self._max_tokens(), samples * (max(map(len, prompts)) + ids.shape[1]))
         return plan_chunks(self.network, self.shortcuts, prompts, unpadded(ids, lengths), tokens)
 
-    def differentiate(self, chunk: Chunk, ids: Tensor, through: Any, known: tuple[Tensor, Tensor] | None) -> Tensor:
+    def differentiate(
+        self, chunk: Chunk, ids: Tensor, through: Any, known: tuple[Tensor, Tensor | None] | None
+    ) -> Tensor:
         """The chunk's log-probabilities with their graph, by way of the distributed wrapper `through`."""
         with self._autocast():
             return score_chunk(self.network, self.shortcuts, self.head, chunk, ids, through, known)[0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .prompts import Ids
+from .weights import is_four_bit
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Network:
     @property
     def is_float32(self) -> bool:
         return self.base.dtype == torch.float32 and not getattr(self.base, "is_quantized", False)
+
+    @property
+    def computes_in_float32(self) -> bool:
+        """4-bit layers round only their weights, which are the same in every pass."""
+        four_bit = {module.compute_dtype for module in self.base.modules() if is_four_bit(module)}
+        return self.is_float32 or (self.base.dtype == torch.float32 and four_bit == {torch.float32})
 
     @property
     def decoder_start(self) -> int:

@@ -55,20 +55,20 @@ def score_chunk(
     chunk: Chunk,
     ids: Tensor,
     through: Any = None,
-    known: tuple[Tensor, Tensor] | None = None,
+    known: tuple[Tensor, Tensor | None] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The chunk's token log-probabilities, its distinct states, and each token's row among those.
 
-    `known` holds the log-probabilities and slopes that the decoder found with these same weights. The output layer,
-    often half of the work, is then skipped.
+    `known` holds the log-probabilities under these same weights, and the decoder's slopes if it kept them. With slopes,
+    the output layer, often half of the work, is skipped.
     """
     outputs, _ = network(shortcuts.head, through, **_inputs(network, shortcuts, chunk))
     used, node = chunk.node.unique_consecutive(return_inverse=True)
     states = outputs.flatten(0, 1)[used.to(outputs.device)]
     at = chunk.sample, chunk.position
-    if known is None:
-        return head.log_probs(states, node, ids[at]), states, node
-    log_probs, slopes = (values[at].to(states.device) for values in known)
+    log_probs, slopes = (None if values is None else values[at].to(states.device) for values in known or (None, None))
+    if log_probs is None or slopes is None:
+        return head.log_probs(states, node, ids[at], log_probs), states, node
     return with_slopes(log_probs, states[node.to(states.device)], slopes), states, node
 
 

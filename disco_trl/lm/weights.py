@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -59,10 +60,14 @@ class MergedAdapters:
     """Dense copies of LoRA layers for decoding: one multiplication instead of three, and no drift in the base."""
 
     def __init__(self, model: nn.Module) -> None:
+        # On a CPU, 4-bit layers would be dequantized at every token. A GPU's memory is worth more than that time.
         self.layers = [
-            layer for layer in _plain_lora(model) if type(layer) is LoraLinear and type(layer.base_layer) in _DENSE
+            layer
+            for layer in _plain_lora(model)
+            if (type(layer) is LoraLinear and type(layer.base_layer) in _DENSE)
+            or (is_four_bit(layer.base_layer) and layer.base_layer.weight.is_cpu)
         ]
-        self.size = sum(layer.base_layer.weight.numel() for layer in self.layers)
+        self.size = sum(layer.in_features * layer.out_features for layer in self.layers)
         self._kept: dict[nn.Module, Tensor] = {}
 
     @contextmanager
@@ -95,8 +100,14 @@ def spread_over_cores(model: nn.Module) -> AbstractContextManager:
     return _forwards({layer: partial(forward, layer) for layer in plain})
 
 
+def is_four_bit(layer: Any) -> bool:
+    return hasattr(layer, "compute_dtype") and type(layer.weight).__name__ == "Params4bit"
+
+
 def _matrix(layer: Any) -> Tensor:
     """`(outputs, inputs)`."""
+    if is_four_bit(layer):
+        return dequantize_bnb_weight(layer.weight)
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 

@@ -53,7 +53,7 @@ class Updater:
         chunks = policy.chunks(*batch.sequences, self.chunk_samples)
         # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
         passes = max(self.world.gather(lambda: len(chunks)))
-        known = (batch.log_pi, batch.slopes) if fresh and batch.slopes is not None else None
+        known = (batch.log_pi, batch.slopes) if fresh else None
         # Accelerate divides by its own accumulation count, which here is already in the batch.
         scale = 1 / (samples or len(batch))
         undo = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
