@@ -6,6 +6,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -34,9 +35,8 @@ class Head:
         self.extra_bias = getattr(model, "final_logits_bias", None)
         self.is_linear = type(self.module) is nn.Linear and self.cap is None and "forward" not in vars(self.module)
         # With a frozen linear head, ∂log π/∂state is the token's row less the expected row: no logits are kept.
-        self.is_frozen_linear = self.is_linear and not any(
-            p.requires_grad for p in model.get_output_embeddings().parameters()
-        )
+        trained = self.module is not None and any(parameter.requires_grad for parameter in self.module.parameters())
+        self.is_frozen_linear = self.is_linear and not trained
         self._size = 0
         self._centred: Tensor | None = None
         self._scratch: Tensor | None = None
@@ -84,9 +84,8 @@ class Head:
         """Of Σ upstream·log π, for the states, and for the weight and bias of a float32 linear layer."""
         weight, for_states = self.module.weight, []
         for_weight, for_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
-        for block, own, chosen, pulls in _blocks(
-            states.float(), node, tokens, upstream * self.scale / self.temperature
-        ):
+        upstream = upstream * (self.scale / self.temperature)
+        for block, own, chosen, pulls in _blocks(states.float(), node, tokens, upstream):
             masses = self._shifted_bits(block).exp2_()
             size, pushes = masses.shape[2], pulls.new_zeros(len(block)).index_add_(0, own, pulls)
             masses.mul_(-(pushes / masses.sum(2).sum(0))[:, None])
@@ -193,9 +192,8 @@ class _Trained(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple:  # type: ignore[override]
         found = context.head.gradients(*context.saved_tensors, context.node, context.tokens, upstream)
-        return *(value if needed else None for value, needed in zip(found, context.needs_input_grad, strict=False)), *[
-            None
-        ] * 4
+        gradients = zip_longest(found, context.needs_input_grad)
+        return tuple(gradient if needed else None for gradient, needed in gradients)
 
 
 def _blocks(states: Tensor, node: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
