@@ -60,7 +60,7 @@ def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DISTILGPT2 if gpu else PYTHIA)
-    parser.add_argument("--samples", type=int, default=262_144 if gpu else 8192)
+    parser.add_argument("--samples", type=int, default=262_144 if gpu else 16_384)
     parser.add_argument("--tokens", type=int, default=24 if gpu else 8)
     parser.add_argument("--pool", type=int, default=1_048_576 if gpu else 32_768)
     parser.add_argument("--eval_samples", type=int, default=16_384 if gpu else 1536)

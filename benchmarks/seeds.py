@@ -1,6 +1,6 @@
 """Default settings over several seeds, tasks and model families: do the moments land, and does the text stay near a?
 
-The second family is the Llama that `examples/code_model.py` trains. No setting was tuned on `groups`.
+The second family is the Llama that `examples/code_model.py` trains. No setting was tuned on it, or on `groups`.
 """
 
 import argparse

@@ -9,15 +9,13 @@ from ..target.target import Target
 from .state import Stateful, blend
 
 # In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.
-_GAIN, _STEP_GAIN, _BOUND = 48.0, 0.5, 4.0
-# The policy goes on improving, so the integral lags and would overshoot. The present error damps that.
-_PROPORTIONAL = 6.0
+_GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 48.0, 0.5, 4.0, 2.0
 
 
 class MomentCorrection(Stateful):
     """ν, added to λ in the training weights alone, which integrates each group's error in the moments."""
 
-    saved = ("integrals", "errors", "units", "reward_spread", "pass_rate")
+    saved = ("integrals", "errors", "units", "reward_spread", "pass_rate", "remaining")
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -27,13 +25,14 @@ class MomentCorrection(Stateful):
         self.units: Tensor | None = None
         self.reward_spread: float | None = None
         self.pass_rate: float | None = None
+        self.remaining = 1.0
 
     def nu(self, groups: list[str]) -> Tensor:
         """`(groups, steered)`."""
         zero = torch.zeros(len(self.target.steered), dtype=torch.float64)
         integrals = torch.stack([self.integrals.get(group, zero) for group in groups])
         errors = torch.stack([self.errors.get(group, zero) for group in groups])
-        nu = (integrals + _PROPORTIONAL * errors).clamp(-_BOUND, _BOUND)
+        nu = (integrals + _PROPORTIONAL * self.remaining * errors).clamp(-_BOUND, _BOUND)
         return nu * self._strength() / (1 if self.units is None else self.units)
 
     def tilt(self, groups: list[str], index: Tensor, values: Tensor) -> Tensor:
@@ -48,6 +47,7 @@ class MomentCorrection(Stateful):
         values, passes = target.values(batch, target.steered), target.passes(batch)
         self._measure(batch, values, passes)
         progress = (step + 1) / steps
+        self.remaining = 1 - progress
         if step < steps / 8 or self.units is None:
             return
         # Until most samples pass, the moment over all of them says little of the moment under p.
