@@ -122,7 +122,9 @@ def test_training_leaves_a_precise_lambda_whatever_the_correction_did(tmp_path, 
 def test_the_correction_is_bounded(tmp_path):
     trainer = tiny.trainer(tmp_path, **RUN | {"max_steps": 48}, moments={"b": 0.95}, learning_rate=0.0, logging_steps=1)
     trainer.train()
-    assert max(entry.get("correction/b", 0) for entry in trainer.state.log_history) == 4
+    assert max(entry.get("correction/b", 0) for entry in trainer.state.log_history) == pytest.approx(
+        4 / (2.2 * math.sqrt(0.95 * 0.05))
+    )
 
 
 def test_constraint_rate_sharpens_a_policy_that_falls_short(tmp_path):

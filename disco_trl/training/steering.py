@@ -21,7 +21,7 @@ class MomentCorrection(Stateful):
         self.target = target
         self.integrals: dict[str, Tensor] = {}
         self.errors: dict[str, Tensor] = {}
-        # What counts as 1 for each feature: 1 if it is binary, else twice its deviation.
+        # What counts as 1 for each feature: twice its deviation or, if it is binary, at most 1.
         self.units: Tensor | None = None
         self.reward_spread: float | None = None
         self.pass_rate: float | None = None
@@ -83,7 +83,9 @@ class MomentCorrection(Stateful):
         low, high = torch.from_numpy(self.target.bounds)
         # The distance from the goal keeps the unit from vanishing with the variance of a feature that is still rare.
         deviation = (values - values.mean(0).clamp(low, high)).square().mean(0).sqrt()
-        units = torch.where(binary, 1.0, (2 * deviation).clamp(min=1e-9))
+        # Near 0 or 1, a rate responds little to ν, so its unit shrinks with its deviation at the goal.
+        goal = torch.where((low - 0.5).abs() < (high - 0.5).abs(), low, high).clamp(0.04, 0.96)
+        units = torch.where(binary, (2.2 * (goal * (1 - goal)).sqrt()).clamp(max=1), (2 * deviation).clamp(min=1e-9))
         self.units = units if self.units is None else self.units.lerp(units, 0.1)
 
     def _strength(self) -> float:
