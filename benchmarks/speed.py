@@ -22,12 +22,15 @@ SHORT = {"tokens": 16, "steps": 3}
 CPU = {
     "distilgpt2, 64 × 24 tokens": (Case(), EVERYONE),
     "distilgpt2, all weights, 32 × 16": (Case(batch=32, weights="all weights", **SHORT), WITH_DISCO),
-    "distilgpt2, mixed prompts, 1 each, 16 × 16": (Case(batch=16, group=1, fillers=(0, 60, 9, 27), **SHORT), PAIR),
-    "distilgpt2, 1,000-token prompt, 8 × 16": (Case(batch=8, fillers=(996,), **SHORT), PAIR),
-    "pythia-14m, no prompt, 256 × 16": (Case(PYTHIA, 256, 256, fillers=(), **SHORT), PAIR),
-    "pythia-14m, 8 × 512": (Case(PYTHIA, 8, tokens=512, steps=3), PAIR),
-    "SmolLM2-135M, 32 × 16": (Case(SMOL, 32, **SHORT), PAIR),
-    "SmolLM2-135M, 4-bit, 16 × 16": (Case(SMOL, 16, weights="4-bit", **SHORT), PAIR),
+    "distilgpt2, mixed prompts, 1 each, 16 × 16": (
+        Case(batch=16, group=1, fillers=(0, 60, 9, 27), **SHORT),
+        WITH_DISCO,
+    ),
+    "distilgpt2, 1,000-token prompt, 8 × 16": (Case(batch=8, fillers=(996,), **SHORT), WITH_DISCO),
+    "pythia-14m, no prompt, 256 × 16": (Case(PYTHIA, 256, 256, fillers=(), **SHORT), WITH_DISCO),
+    "pythia-14m, 8 × 512": (Case(PYTHIA, 8, tokens=512, steps=3), WITH_DISCO),
+    "SmolLM2-135M, 32 × 16": (Case(SMOL, 32, **SHORT), WITH_DISCO),
+    "SmolLM2-135M, 4-bit, 16 × 16": (Case(SMOL, 16, weights="4-bit", **SHORT), WITH_DISCO),
     "t5-small, 32 × 16": (Case("google-t5/t5-small", 32, **SHORT), ("disco_trl", "disco")),
 }
 GPU = {
@@ -80,6 +83,7 @@ def write_steps(found):
     write_table("speed", "cases", rows)
     figure, plot = plt.subplots(figsize=(8, 0.35 * len(rows) + 1), layout="constrained")
     plot.bar_label(plot.barh([row["Case"] for row in rows], [row["Speed ratio"] for row in rows]), fmt="%.1f×")
+    plot.margins(x=0.1)
     plot.axvline(1, color="grey", linestyle=":")
     plot.set(xlabel="samples per second, over the fastest peer's", ylim=(len(rows) - 0.5, -0.5))
     save_figure(figure, "speed")
