@@ -30,7 +30,7 @@ CPU = {
     "pythia-14m, no prompt, 256 × 16": (Case(PYTHIA, 256, 256, fillers=(), **SHORT), WITH_DISCO),
     "pythia-14m, 8 × 512": (Case(PYTHIA, 8, tokens=512, steps=3), WITH_DISCO),
     "SmolLM2-135M, 32 × 16": (Case(SMOL, 32, **SHORT), WITH_DISCO),
-    "SmolLM2-135M, 4-bit, 16 × 16": (Case(SMOL, 16, weights="4-bit", **SHORT), WITH_DISCO),
+    "SmolLM2-135M, 4-bit, 16 × 16": (Case(SMOL, 16, weights="4-bit", **SHORT), PAIR),
     "t5-small, 32 × 16": (Case("google-t5/t5-small", 32, **SHORT), ("disco_trl", "disco")),
 }
 GPU = {
