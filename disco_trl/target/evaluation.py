@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
@@ -20,7 +19,6 @@ from .selection import select_prompts
 from .tables import Table
 from .target import Target
 
-_BLOCK = 2048
 # Estimates under p are normalised per prompt, so they want this many samples of each.
 PER_PROMPT = 32
 
@@ -149,13 +147,8 @@ def spread_over(target: Target, dataset: Any, samples: int, distinct: int, seed:
 def draw_many(
     target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, measuring: bool = True
 ) -> Rollout:
-    """`Target.draw` in blocks, with progress. For `measuring`, samples are stratified and all have log a."""
-    parts, options = [], {"weigh_failed": measuring, "stratified": measuring}
-    with tqdm(desc="Sampling", total=len(prompts), delay=5, leave=False, disable=target.world.rank > 0) as bar:
-        for start in range(0, len(prompts), _BLOCK):
-            parts.append(target.draw(prompts[start : start + _BLOCK], sampler, *seed, start, **options))
-            bar.update(len(parts[-1]))
-    return Rollout.join(parts)
+    """For `measuring`, samples are stratified and all have log a."""
+    return target.draw_in_blocks(prompts, sampler, *seed, weigh_failed=measuring, stratified=measuring)
 
 
 def describe_samples(target: Target, batch: Rollout, sampled_prompts: bool) -> Evaluation:

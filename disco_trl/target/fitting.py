@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from ..lm.prompts import Prompt
 from ..maths.dual import Pool, Solution, solve
@@ -30,7 +29,7 @@ FIT_SAMPLES, MAX_FIT_SAMPLES = 1024, 131_072
 GOOD_ESS, WORKABLE_ESS = 40.0, 6.0
 # Those that put p's binary moments within about 3 points, and the most samples per group that this is worth.
 PRECISE_ESS, _PRECISE_SAMPLES = 256.0, 8192
-_PER_PROMPT, _STAGES, _BLOCK = 64, 3, 2048
+_PER_PROMPT, _STAGES = 64, 3
 
 
 class UnreachableError(ValueError):
@@ -79,7 +78,8 @@ class Fitter:
         pool, stage = None, 0
         try:
             while wanted:
-                pool = Rollout.join([pool, *self._draw(wanted, sampler)])
+                new = target.draw_in_blocks(wanted, sampler, self.seed, "fit", label="Fitting", first=self.drawn)
+                pool, self.drawn = Rollout.join([pool, new]), self.drawn + len(new)
                 self._pin(pool)
                 verdicts = self.judge(pool, sampler.draws_from(target.reference))
                 self._refuse(verdicts, only_hopeless=True)
@@ -101,15 +101,6 @@ class Fitter:
         """Fit each group of a pool whose samples have log a and log q."""
         index, groups = index_of(map(self.target.group_of, pool.prompts))
         return {group: self._judge(pool[rows], from_base) for group, rows in zip(groups, members(index), strict=True)}
-
-    def _draw(self, wanted: list[Prompt], sampler: Sampler) -> list[Rollout]:
-        parts = []
-        with tqdm(desc="Fitting", total=len(wanted), delay=5, leave=False, disable=self.target.world.rank > 0) as bar:
-            for start in range(0, len(wanted), _BLOCK):
-                parts.append(self.target.draw(wanted[start : start + _BLOCK], sampler, self.seed, "fit", self.drawn))
-                self.drawn += len(parts[-1])
-                bar.update(len(parts[-1]))
-        return parts
 
     def _pin(self, pool: Rollout) -> None:
         target = self.target

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from ..lm.checks import choose_shortcuts
 from ..lm.loading import load_model, load_tokenizer
@@ -25,6 +26,8 @@ from .proposal import Sampler, as_sampler
 from .report import FitReport
 from .rollout import Rollout, total
 from .world import World
+
+_BLOCK = 2048
 
 
 class Target:
@@ -241,6 +244,23 @@ class Target:
             return self.with_reference(batch, None if weigh_failed else self.passes(batch))
 
         return Rollout.join(self.world.run_models(work))
+
+    def draw_in_blocks(
+        self,
+        prompts: list[Prompt],
+        sampler: Sampler,
+        *seed: Any,
+        label: str = "Sampling",
+        first: int = 0,
+        **options: bool,
+    ) -> Rollout:
+        """`draw`, with progress. Each block's seed ends with its first sample's number, counted from `first`."""
+        parts = []
+        with tqdm(desc=label, total=len(prompts), delay=5, leave=False, disable=self.world.rank > 0) as bar:
+            for start in range(0, len(prompts), _BLOCK):
+                parts.append(self.draw(prompts[start : start + _BLOCK], sampler, *seed, first + start, **options))
+                bar.update(len(parts[-1]))
+        return Rollout.join(parts)
 
     def sample(self, prompts: list[Prompt], sampler: Sampler, uniforms: Tensor, slopes: bool = False) -> Rollout:
         """This process's samples, with their features and rewards."""
