@@ -80,7 +80,7 @@ def test_every_family_samples_scores_and_differentiates_exactly(family):
     expected.sum().backward()
     wanted = gradient(network)
     for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths):
-        lm.differentiate(chunk, drawn.ids, None, None).sum().backward()
+        lm.differentiate(chunk, drawn.ids, None, None)[0].sum().backward()
     torch.testing.assert_close(gradient(network), wanted, atol=1e-3, rtol=1e-3)
 
 
@@ -133,7 +133,7 @@ def test_long_completions_from_a_large_vocabulary_on_two_threads(monkeypatch, fa
     expected.sum().backward()
     wanted, known = gradient(network), (drawn.log_probs, drawn.slopes)
     for chunk in lm.chunks(PROMPTS * 2, drawn.ids, drawn.lengths):
-        lm.differentiate(chunk, drawn.ids, None, known).sum().backward()
+        lm.differentiate(chunk, drawn.ids, None, known)[0].sum().backward()
     torch.testing.assert_close(gradient(network), wanted, atol=1e-2, rtol=1e-3)
     lm.use(Shortcuts())
     assert torch.equal(draw(lm, PROMPTS * 2).ids, drawn.ids)
@@ -147,7 +147,7 @@ def test_a_frozen_head_gives_its_gradient_without_logits(from_decoder):
     oracle(network, PROMPTS, drawn, 0.7).sum().backward()
     wanted, known = gradient(network), (drawn.log_probs, drawn.slopes) if from_decoder else None
     for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths):
-        lm.differentiate(chunk, drawn.ids, None, known).sum().backward()
+        lm.differentiate(chunk, drawn.ids, None, known)[0].sum().backward()
     torch.testing.assert_close(gradient(network), wanted, atol=1e-4, rtol=1e-3)
 
 
@@ -262,7 +262,7 @@ def test_dropout_never_reaches_a_score(network, checkpointing):
     network.train()
     with lm.differentiable():
         for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths):
-            found = lm.differentiate(chunk, drawn.ids, None, None)
+            found = lm.differentiate(chunk, drawn.ids, None, None)[0]
             torch.testing.assert_close(found, drawn.log_probs[chunk.sample, chunk.position], atol=1e-4, rtol=0)
 
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .draws import draw_evenly, draw_one
 from .products import sliced
 
-_BLOCK, _PART = 256, 2048
+DRAWS, _PART = 96, 2048
 _LOG2_E = math.log2(math.e)
 
 
@@ -53,22 +54,10 @@ class Head:
     def sample(
         self, states: Tensor, node: Tensor, uniforms: Tensor, slopes: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Tokens, their log-probabilities and, if asked, ∂log π/∂state. `uniforms` is `(tokens, 2)`.
-
-        Inverse CDF in two levels, a block and then a token in it, which reads the vocabulary only once.
-        """
+        """Tokens, their log-probabilities and, if asked, ∂log π/∂state. `uniforms` is `(tokens, 2)`."""
         masses = self._shifted_bits(states).exp2_()
-        size = masses.shape[2]
-        whole = size - size % _BLOCK
-        blocks = masses[..., :whole].unflatten(2, (whole // _BLOCK, _BLOCK)).sum(3)
-        blocks = torch.cat([blocks, masses[..., whole:].sum(2, keepdim=True)], 2).transpose(0, 1)
-        block = _draw(blocks.flatten(1)[node], uniforms[:, :1])
-        part, start = block // blocks.shape[2], block % blocks.shape[2] * _BLOCK
-        candidates = start + torch.arange(_BLOCK, device=node.device)
-        inside = masses[part, node[:, None], candidates.clamp(max=size - 1)].masked_fill(candidates >= size, 0)
-        chosen = _draw(inside, uniforms[:, 1:])
-        tokens, totals = (part * size + start + chosen)[:, 0].clamp(max=self._size - 1), blocks.sum((1, 2))
-        log_probs = inside.gather(1, chosen)[:, 0].log() - totals.log()[node]
+        tokens, chosen, totals = draw_one(masses, node, uniforms)
+        tokens, log_probs = tokens.clamp(max=self._size - 1), chosen.log() - totals.log()[node]
         return tokens, log_probs, self._slopes(masses, totals, node, tokens) if slopes else None
 
     def log_probs(self, states: Tensor, node: Tensor, tokens: Tensor, known: Tensor | None = None) -> Tensor:
@@ -79,6 +68,43 @@ class Head:
                 return _Trained.apply(states, self.module.weight, self.module.bias, self, node, tokens, known)
             score = partial(checkpoint, self._plain_log_probs, use_reentrant=False)
         return torch.cat([score(*block) for block in _blocks(states, node, tokens)])
+
+    def survey(self, states: Tensor, node: Tensor, tokens: Tensor, watched: Tensor, offsets: Tensor) -> list[Tensor]:
+        """The tokens' log-probabilities, and options with chances that stand for each token's whole distribution.
+
+        The options are the `watched` tokens, at their exact probabilities, and `DRAWS` draws that share the rest.
+        """
+        found, watched = [], watched.to(states.device)
+        for block, own, chosen, offset in _blocks(states, node, tokens, offsets):
+            bits = self._shifted_bits(block)
+            size, picked, masses = bits.shape[2], _at(bits, own, chosen), bits.exp2_()
+            exact = _at(masses, own[:, None], watched)
+            masses[watched // size, :, watched % size] = 0
+            drawn, rest = draw_evenly(masses, own, offset, DRAWS)
+            shares = torch.cat([exact, (rest[own, None] / DRAWS).expand(-1, DRAWS)], 1)
+            options, totals = torch.cat([watched.expand(len(own), -1), drawn], 1), shares.sum(1)
+            found.append((picked / _LOG2_E - totals.log(), options.clamp(max=self._size - 1), shares / totals[:, None]))
+        return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+    def pulled(
+        self, states: Tensor, node: Tensor, tokens: Tensor, log_probs: Tensor, options: Tensor, pulls: Tensor
+    ) -> Tensor:
+        """Σ pulls·log π(options) at each token.
+
+        Log-probabilities differ as their logits do. So given the tokens' own, a linear layer needs only a few rows.
+        """
+        weight = self.module.weight if self.is_linear and self.module.weight.dtype == torch.float32 else self._weight()
+        if weight is None:
+            blocks = _blocks(states, node, options, pulls)
+            plain = partial(checkpoint, self._plain_log_probs, use_reentrant=False)
+            return torch.cat([(plain(block, own[:, None], ids) * some).sum(1) for block, own, ids, some in blocks])
+        tokens, options, pulls, node = (values.to(states.device) for values in (tokens, options, pulls, node))
+        ids, shares = torch.cat([options, tokens[:, None]], 1), torch.cat([pulls, -pulls.sum(1, keepdim=True)], 1)
+        rows = nn.functional.embedding_bag(ids, weight, per_sample_weights=shares.to(weight.dtype), mode="sum")
+        gaps = (states[node].float() * rows).sum(1)
+        for bias in (self.module.bias, self.extra_bias):
+            gaps = gaps if bias is None else gaps + (bias.flatten()[ids] * shares).sum(1)
+        return pulls.sum(1) * log_probs + gaps * (self.scale / self.temperature)
 
     def gradients(self, states: Tensor, node: Tensor, tokens: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
         """Of Σ upstream·log π, for the states, and for the weight and bias of a float32 linear layer."""
@@ -107,7 +133,7 @@ class Head:
     def _in_place_log_probs(self, states: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
         with torch.no_grad():
             bits = self._shifted_bits(states)
-            picked, masses = bits[tokens // bits.shape[2], node, tokens % bits.shape[2]], bits.exp2_()
+            picked, masses = _at(bits, node, tokens), bits.exp2_()
             totals = masses.sum(2).sum(0)
             log_probs = picked / _LOG2_E - totals.log()[node]
             if not states.requires_grad:
@@ -210,7 +236,5 @@ def with_slopes(log_probs: Tensor, states: Tensor, slopes: Tensor) -> Tensor:
     return log_probs + ((states - states.detach()) * slopes).sum(-1)
 
 
-def _draw(masses: Tensor, uniforms: Tensor) -> Tensor:
-    """An index per row, in proportion to its mass. Uniforms lie in [0, 1), so a zero mass is never drawn."""
-    totals = masses.to(uniforms.dtype).cumsum(1)
-    return torch.searchsorted(totals, (1 - uniforms) * totals[:, -1:]).clamp(max=masses.shape[1] - 1)
+def _at(bits: Tensor, node: Tensor, tokens: Tensor) -> Tensor:
+    return bits[tokens // bits.shape[2], node, tokens % bits.shape[2]]

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from hashlib import blake2b
 from typing import Any
 
@@ -14,16 +13,14 @@ from torch import Tensor
 
 from ..scorers.calling import text_of
 from .decoding import Decoded, decode
-from .head import Head
+from .head import DRAWS, Head, with_slopes
 from .loading import make_exact
 from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder
-from .scoring import Chunk, plan_chunks, score_chunk
+from .scoring import SKETCH, Chunk, chunk_states, plan_chunks, sketched
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
 from .weights import MergedAdapters, OtherAdapter, Snapshot, spread_over_cores
-
-SKETCH = 32
 
 
 class LanguageModel:
@@ -177,23 +174,42 @@ class LanguageModel:
 
     def score(self, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
         """Per-token log-probabilities, shaped like `ids`, and 0 past each length."""
-        return self.score_with_states(prompts, ids, lengths, sketch=0)[0]
+        return self.survey(prompts, ids, lengths)["log_probs"]
 
-    def score_with_states(
-        self, prompts: list[Ids], ids: Tensor, lengths: Tensor, sketch: int = SKETCH
-    ) -> tuple[Tensor, Tensor]:
-        """As `score`, with a fixed random projection of the state before each token, `(samples, tokens, sketch)`."""
-        log_probs, sketches = torch.zeros(ids.shape), torch.zeros(*ids.shape, sketch)
+    def survey(
+        self,
+        prompts: list[Ids],
+        ids: Tensor,
+        lengths: Tensor,
+        sketch: bool = False,
+        watch: tuple[Tensor, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """`log_probs`, and what else the same pass can tell of each token.
+
+        Args:
+            prompts: As in `score`.
+            ids: Likewise.
+            lengths: Likewise.
+            sketch: Add `states`, a projection of the state before each token.
+            watch: Tokens, and offsets shaped like `ids`. Adds the `options` and `chances` of `Head.survey`.
+        """
+        found = {"log_probs": torch.zeros(ids.shape)}
+        if watch is not None:
+            shape = *ids.shape, len(watch[0]) + DRAWS
+            found |= {"options": torch.zeros(shape, dtype=torch.int32), "chances": torch.zeros(shape)}
+        if sketch:
+            found["states"] = torch.zeros(*ids.shape, SKETCH)
         with self.running(), torch.no_grad():
             for chunk in self.chunks(prompts, ids, lengths):
-                values, states, node = score_chunk(self.network, self.shortcuts, self.head, chunk, ids)
-                log_probs[chunk.sample, chunk.position] = values.cpu()
-                if sketch:
-                    # A few coordinates of a transformer's state are huge, and would drown the rest.
-                    squashed = (states.float() / states.float().abs().mean(1, keepdim=True).clamp(min=1e-12)).tanh()
-                    projected = squashed @ _projection(states.shape[1], sketch, states.device)
-                    sketches[chunk.sample, chunk.position] = projected.float().cpu()[node]
-        return log_probs, sketches
+                states, node = chunk_states(self.network, self.shortcuts, chunk)
+                if watch is None:
+                    values = [self.head.log_probs(states, node, ids[chunk.at])]
+                else:
+                    values = self.head.survey(states, node, ids[chunk.at], watch[0], watch[1][chunk.at].float())
+                values += [sketched(states).cpu()[node]] if sketch else []
+                for whole, part in zip(found.values(), values, strict=True):
+                    whole[chunk.at] = part.to(whole)
+        return found
 
     def chunks(self, prompts: list[Ids], ids: Tensor, lengths: Tensor, samples: int = 10**9) -> list[Chunk]:
         """Forward passes that each fit in memory, and hold no more tokens than `samples` sequences would."""
@@ -203,11 +219,36 @@ class LanguageModel:
         return plan_chunks(self.network, self.shortcuts, prompts, unpadded(ids, lengths), tokens)
 
     def differentiate(
-        self, chunk: Chunk, ids: Tensor, through: Any, known: tuple[Tensor, Tensor | None] | None
-    ) -> Tensor:
-        """The chunk's log-probabilities with their graph, by way of the distributed wrapper `through`."""
+        self,
+        chunk: Chunk,
+        ids: Tensor,
+        through: Any,
+        known: tuple[Tensor, Tensor | None] | None,
+        pulls: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The chunk's log-probabilities, and its sum of pulls·log π(options), with their graphs.
+
+        Args:
+            chunk: One of `chunks`.
+            ids: The whole batch's.
+            through: The distributed wrapper.
+            known: The log-probabilities under these same weights, and the decoder's slopes if it kept them. With
+                slopes, the output layer, often half of the work, is skipped.
+            pulls: Each token's options, and their weights.
+        """
         with self._autocast():
-            return score_chunk(self.network, self.shortcuts, self.head, chunk, ids, through, known)[0]
+            states, node = chunk_states(self.network, self.shortcuts, chunk, through)
+            values, slopes = (
+                None if part is None else part[chunk.at].to(states.device) for part in known or [None] * 2
+            )
+            if values is None or slopes is None:
+                log_probs = self.head.log_probs(states, node, ids[chunk.at], values)
+            else:
+                log_probs = with_slopes(values, states[node.to(states.device)], slopes)
+            if pulls is None:
+                return log_probs, log_probs.new_zeros(())
+            options, weights = pulls[0][chunk.at].long(), pulls[1][chunk.at]
+            return log_probs, self.head.pulled(states, node, ids[chunk.at], log_probs, options, weights).sum()
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:
@@ -278,8 +319,3 @@ def padded(completions: Sequence[Sequence[int]], width: int) -> tuple[Tensor, Te
     """The ids and lengths of given completions."""
     ids = torch.tensor([[*row, *[0] * (width - len(row))] for row in completions], dtype=torch.long)
     return ids, torch.tensor([len(row) for row in completions])
-
-
-@cache
-def _projection(width: int, sketch: int, device: torch.device) -> Tensor:
-    return (torch.randn(width, sketch, generator=torch.Generator().manual_seed(0)) / math.sqrt(width)).to(device)

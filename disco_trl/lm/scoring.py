@@ -1,6 +1,8 @@
-"""Per-token log-probabilities of given completions, one chunk at a time."""
+"""The states that predict given completions, one chunk at a time."""
 
+import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,10 +10,11 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..maths.groups import index_of
-from .head import Head, with_slopes
 from .network import Network, Shortcuts
 from .packing import Row, chunked, pack
 from .prompts import Ids
+
+SKETCH = 32
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Chunk:
     sample: Tensor
     position: Tensor
     node: Tensor
+
+    @property
+    def at(self) -> tuple[Tensor, Tensor]:
+        """Picks its tokens from a `(samples, tokens)` tensor."""
+        return self.sample, self.position
 
 
 def plan_chunks(
@@ -48,28 +56,22 @@ def plan_chunks(
     return chunks
 
 
-def score_chunk(
-    network: Network,
-    shortcuts: Shortcuts,
-    head: Head,
-    chunk: Chunk,
-    ids: Tensor,
-    through: Any = None,
-    known: tuple[Tensor, Tensor | None] | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The chunk's token log-probabilities, its distinct states, and each token's row among those.
-
-    `known` holds the log-probabilities under these same weights, and the decoder's slopes if it kept them. With slopes,
-    the output layer, often half of the work, is skipped.
-    """
+def chunk_states(network: Network, shortcuts: Shortcuts, chunk: Chunk, through: Any = None) -> tuple[Tensor, Tensor]:
+    """The chunk's distinct states, and each token's row among those."""
     outputs, _ = network(shortcuts.head, through, **_inputs(network, shortcuts, chunk))
     used, node = chunk.node.unique_consecutive(return_inverse=True)
-    states = outputs.flatten(0, 1)[used.to(outputs.device)]
-    at = chunk.sample, chunk.position
-    log_probs, slopes = (None if values is None else values[at].to(states.device) for values in known or (None, None))
-    if log_probs is None or slopes is None:
-        return head.log_probs(states, node, ids[at], log_probs), states, node
-    return with_slopes(log_probs, states[node.to(states.device)], slopes), states, node
+    return outputs.flatten(0, 1)[used.to(outputs.device)], node
+
+
+def sketched(states: Tensor) -> Tensor:
+    """A fixed random projection. A few coordinates of a transformer's state are huge, and would drown the rest."""
+    squashed = (states.float() / states.float().abs().mean(1, keepdim=True).clamp(min=1e-12)).tanh()
+    return (squashed @ _projection(states.shape[1], states.device)).float()
+
+
+@cache
+def _projection(width: int, device: torch.device) -> Tensor:
+    return (torch.randn(width, SKETCH, generator=torch.Generator().manual_seed(0)) / math.sqrt(width)).to(device)
 
 
 def _inputs(network: Network, shortcuts: Shortcuts, chunk: Chunk) -> dict[str, Any]:

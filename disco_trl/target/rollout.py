@@ -29,9 +29,12 @@ class Rollout:
         rewards: Each reward function's float64 value, `(samples, functions)`.
         log_a: Per token, under the reference.
         states: A sketch of the reference's state before each token, for the critic.
+        outlook: The guide's value before each token, and of that token, `(samples, tokens, 2)`.
         log_pi: Per token, under the policy.
         advantages: Per token: the weight of its ∇log π.
-        slopes: The decoder's ∂log π/∂state. It stays on its process and device, and is stale after any update.
+        options: Tokens that could have come at each place, `(samples, tokens, options)`.
+        pulls: Per option: the weight of its ∇log π.
+        slopes: The decoder's ∂log π/∂state. It stays on its device, and is stale after any update.
     """
 
     prompts: list[Prompt]
@@ -43,8 +46,11 @@ class Rollout:
     rewards: Tensor = _unset()
     log_a: Tensor = _unset()
     states: Tensor = _unset()
+    outlook: Tensor = _unset()
     log_pi: Tensor = _unset()
     advantages: Tensor = _unset()
+    options: Tensor = _unset()
+    pulls: Tensor = _unset()
     slopes: Tensor = _unset()
 
     def __len__(self) -> int:

@@ -56,7 +56,9 @@ class GDCConfig(BaseConfig):
     constraint_rate: float | None = option(
         None, "Sharpen the policy until this share of samples meets the constraints."
     )
-    token_credit: bool = option(True, "Give each token its own advantage, from a small critic.")
+    token_credit: bool = option(
+        True, "Give each token its own advantage from a small critic, and under 'js', guide it."
+    )
     warm_start: bool = option(True, "If the target is rare, first learn from the pool that fitted lambda.")
     num_generations: int | None = option(None, "Completions per prompt. Unset: up to 8, or more with few prompts.")
     proposal: str = option("policy", "What draws training samples: 'policy', or GDC's 'lagged' copy of it.")
@@ -66,7 +68,7 @@ class GDCConfig(BaseConfig):
     step_kl: float | None = option(
         None,
         "Without a learning_rate: how far an update at the peak rate moves the policy, in nats. "
-        "Unset: a fortieth of the way to the target, from 0.02 to 0.15.",
+        "Unset: a fortieth of the way to the target, from 0.02 to 0.15, and up to 3.7 times that with the guide.",
     )
     max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
     stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")

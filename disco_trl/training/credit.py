@@ -13,32 +13,33 @@ from ..maths.groups import index_of
 from ..maths.importance import effective_size
 from ..target.rollout import Rollout, total
 from ..target.target import Target
-from .critic import Critic, Memory
+from .critic import RANGE, Critic, Memory
+from .guide import Guide, missed_rewards
 from .state import Stateful, blend
 
 # The part of the score that moves during a run, (λ + ν)·φ − ν·μ, from groups' names, an index into them, and φ.
 Tilt = Callable[[list[str], Tensor, Tensor], Tensor]
 
-_GAMMA, _SHARE, _RANGE = 0.8, 0.9, 8.0
+_GAMMA, _SHARE, _BOOST = 0.8, 0.9, 6.0
 # The critic is used after this many updates and effective samples, and is fully trusted with states after this many.
 _READY_UPDATES, _READY_SAMPLES, _SEASONED = 8, 4, 256
-# The shares of the outcome's variance, explained, between which token credit goes from none to all.
-_BLIND, _SIGHTED = 0.3, 0.6
+# The shares of the outcome's variance, explained, between which the critic and the guide go from no say to all.
+_SIGHT, _GUIDE_SIGHT = (0.3, 0.6), (0.2, 0.45)
 _KEPT, _STUDY_STEPS = 384, 150
 
 
 class Credit(Stateful):
     """The critic predicts relative to a running `level`, so it starts at log Z and follows a moving target."""
 
-    saved = ("critic", "memory", "level", "spread", "passed", "surprise", "variance")
+    saved = ("critic", "guide", "memory", "level", "spread", "passed", "surprise", "variance")
 
-    def __init__(self, target: Target, seed: int, tilt: Tilt) -> None:
+    def __init__(self, target: Target, seed: int, tilt: Tilt, guided: bool) -> None:
         declared = target.declaration
-        self.target, self.tilt = target, tilt
+        self.target, self.tilt, self.guided = target, tilt, guided
         self.names = list(dict.fromkeys([*declared.moments, *declared.constraints]))
         scorers = len(self.names) + bool(declared.rewards)
         self.critic = Critic(target.reference.network.vocabulary, scorers, len(declared.moments), seed)
-        self.memory = Memory()
+        self.memory, self.guide = Memory(), Guide(self.critic, target.reference.stop_ids, seed)
         self.level: float | None = None
         self.spread: float | None = None
         self.passed = self.surprise = self.variance = 0.0
@@ -54,8 +55,17 @@ class Credit(Stateful):
         A critic that cannot see a failure coming, as with "compiles", blames the final token for it, and the policy
         learns to put off ending.
         """
-        explained = 1 - self.surprise / self.variance if self.variance else 1.0
-        return _SHARE * min(max((explained - _BLIND) / (_SIGHTED - _BLIND), 0.0), 1.0)
+        return self._deserved(self.surprise, *_SIGHT)
+
+    @property
+    def guide_share(self) -> float:
+        """Likewise the guide's share of the update, by how much of the outcome it can tell from the tokens."""
+        ready = self.ready and self.guide.memory.additions >= _READY_UPDATES
+        return self._deserved(self.guide.surprise, *_GUIDE_SIGHT) if ready else 0.0
+
+    def _deserved(self, surprise: float, blind: float, sighted: float) -> float:
+        explained = 1 - surprise / self.variance if self.variance else 1.0
+        return _SHARE * min(max((explained - blind) / (sighted - blind), 0.0), 1.0)
 
     def inputs(self, batch: Rollout) -> Tensor:
         target = self.target
@@ -66,7 +76,7 @@ class Credit(Stateful):
 
     def values(self, inputs: Tensor) -> Tensor:
         """v_t ≈ log E_a[b·e^score | x_<t]; `-inf` before anything has passed."""
-        return self.critic(inputs).clamp(min=-_RANGE) + (-math.inf if self.level is None else self.level)
+        return self.critic(inputs).clamp(min=-RANGE) + (-math.inf if self.level is None else self.level)
 
     def advantages(self, batch: Rollout, values: Tensor, score: Tensor, h: PseudoReward, sequence: Tensor) -> Tensor:
         """h(G_t / e^v_t), centred at each position, and mixed with the sequence's advantage."""
@@ -76,9 +86,12 @@ class Credit(Stateful):
         returns = log_returns(batch.log_a - batch.log_pi, values, score, batch.lengths, _GAMMA)
         rewards = h((returns - values).clamp(max=math.log(100)).masked_fill(~batch.mask, 0))
         ratio = (total(batch.log_pi) - total(batch.log_q)).exp()[:, None] * batch.mask
-        others = ratio.sum(0) - ratio
-        baseline = ((ratio * rewards).sum(0) - ratio * rewards + h(values.new_zeros(1))) / (others + 1)
-        return self.share * ratio * (rewards - baseline) + (1 - self.share) * sequence[:, None]
+        return self.share * _centred(rewards, ratio, h(values.new_zeros(1))) + (1 - self.share) * sequence[:, None]
+
+    def guided_advantages(self, batch: Rollout, score: Tensor) -> Tensor:
+        """What goes with the pulls. Any prefix will do for these, so only the token's own π/q weighs in."""
+        ratio = (batch.log_pi - batch.log_q).exp() * batch.mask
+        return _centred(missed_rewards(batch, score - (self.level or 0.0), _GAMMA), ratio, 0.0)
 
     def decisive(self, batch: Rollout) -> Tensor:
         """For samples of p: the share of each token's probability that p has and a lacks, 1 − exp(v_t − v_{t+1})."""
@@ -97,23 +110,26 @@ class Credit(Stateful):
         for rows in order.tensor_split(min(len(pool), max(16, len(pool) // 1024))):
             self._remember(pool[rows], self.inputs(pool[rows]), score[rows])
         self.level = float(log_weights.logsumexp(0)) - math.log(len(pool))
-        self._fit(self.level, _STUDY_STEPS)
+        self._fit(self.level, 1.0, _STUDY_STEPS)
         self.passed += float(effective_size(log_weights, pool.group).sum())
 
-    def learn(self, batch: Rollout, inputs: Tensor, values: Tensor, score: Tensor) -> None:
+    def learn(self, batch: Rollout, inputs: Tensor, values: Tensor, score: Tensor, remaining: float) -> None:
         """Called after the batch's advantages are fixed, so no sample is judged by a critic that has seen it."""
         log_weights = total(batch.log_a) - total(batch.log_q) + score
         log_mean = float(log_weights.logsumexp(0)) - math.log(len(batch))
         self.passed += float(effective_size(log_weights, batch.group).sum())
+        last = torch.arange(len(batch)), batch.lengths - 1
+        told = self.guide(inputs[last], batch.ids[last]) if self.guide.memory.additions else None
         self._remember(batch, inputs, score)
         if self.level is not None:
-            foreseen = softplus(values.gather(1, batch.lengths[:, None] - 1)[:, 0] - self.level)
-            outcome = softplus(score - self.level)
+            foreseen, outcome = softplus(values[last] - self.level), softplus(score - self.level)
             self.surprise = 0.9 * self.surprise + float((outcome - foreseen).var(correction=0))
+            if told is not None:
+                self.guide.surprise = 0.9 * self.guide.surprise + float((outcome - softplus(told)).var(correction=0))
             self.variance = 0.9 * self.variance + float(outcome.var(correction=0))
             weight = min(0.25, len(batch) / 512)
             self.level += math.log(1 - weight + weight * math.exp(min(log_mean - self.level, 4)))
-            self._fit(self.level)
+            self._fit(self.level, remaining)
         elif math.isfinite(log_mean):
             self.level = log_mean
 
@@ -126,7 +142,7 @@ class Credit(Stateful):
         self.level = blend(self.level, float(to_go[mask].mean()), weight)
         self.spread = max(blend(self.spread, float((to_go[mask] - self.level).square().mean().sqrt()), weight), 1e-3)
         # These targets follow the policy, so old ones would mislead.
-        self.memory.add(2 * _KEPT, None, most=4 * _KEPT, inputs=inputs[mask], returns=to_go[mask].float())
+        self.memory.add(2 * _KEPT, None, {"inputs": inputs[mask], "returns": to_go[mask].float()}, most=4 * _KEPT)
         self.critic.learn(self.memory, (self.memory["returns"] - self.level) / self.spread, None)
         self._read(batch)
         return residuals
@@ -136,27 +152,40 @@ class Credit(Stateful):
         target, sample, log_ratios = self.target, batch.mask.nonzero()[:, 0], batch.log_a - batch.log_q
         index, names = index_of(map(target.group_of, batch.prompts))
         places = {name: place for place, name in enumerate(target.report.groups)} if target.steered else {}
-        self.memory.add(
-            _KEPT,
-            _to_go(log_ratios, score)[batch.mask],
-            inputs=inputs[batch.mask],
-            returns=_to_go(log_ratios, target.score(batch, tilted=False))[batch.mask],
-            features=target.values(batch, target.steered)[sample],
-            groups=torch.tensor([places.get(name, 0) for name in names])[index][sample],
+        columns = {
+            "inputs": inputs[batch.mask],
+            "features": target.values(batch, target.steered)[sample],
+            "groups": torch.tensor([places.get(name, 0) for name in names])[index][sample],
+        }
+        importance, returns = (
+            _to_go(log_ratios, end)[batch.mask] for end in (score, target.score(batch, tilted=False))
         )
+        self.memory.add(_KEPT, importance, {**columns, "returns": returns})
+        if self.guided:
+            # Q's returns begin after the token. The few tokens that decide the outcome are the ones to keep.
+            own, tokens = log_ratios[batch.mask], batch.ids[batch.mask]
+            ratios = _to_go(log_ratios, torch.zeros(len(batch)))[batch.mask].float() - own
+            importance = importance - own + _BOOST * self.guide.strength(tokens).clamp(max=1)
+            self.guide.memory.add(
+                _KEPT, importance, {**columns, "returns": returns - own, "ratios": ratios, "tokens": tokens}
+            )
         self._read(batch)
 
-    def _fit(self, level: float, steps: int | None = None) -> None:
-        memory, report = self.memory, self.target.report
-        returns = memory["returns"]
-        if self.target.steered:
-            names, (places, index) = list(report.groups), memory["groups"].unique(return_inverse=True)
-            returns = returns + self.tilt([names[place] for place in places.tolist()], index, memory["features"])
+    def _fit(self, level: float, remaining: float, steps: int | None = None) -> None:
+        report = self.target.report
         # Where successes are rare, seeing none after a prefix says little, and a critic that believed it would herd
         # the policy into the first phrase that worked. So every prefix is presumed to be worth this share of Z.
         expected = 256 * math.exp(-report.kl) if report.groups else 0.0
-        prior = max(1 / (1 + expected + self.passed / 128), math.exp(-_RANGE))
-        self.critic.learn(memory, (returns - level).float(), prior, steps)
+        prior = max(1 / (1 + expected + self.passed / 128), math.exp(-RANGE))
+        self.critic.learn(self.memory, (self._tilted(self.memory) - level).float(), prior, steps)
+        if self.guided:
+            self.guide.learn((self._tilted(self.guide.memory) - level).float(), prior, remaining, steps)
+
+    def _tilted(self, memory: Memory) -> Tensor:
+        if not self.target.steered:
+            return memory["returns"]
+        names, (places, index) = list(self.target.report.groups), memory["groups"].unique(return_inverse=True)
+        return memory["returns"] + self.tilt([names[place] for place in places.tolist()], index, memory["features"])
 
     def _read(self, batch: Rollout) -> None:
         """Learn which tokens the scorers respond to."""
@@ -164,6 +193,11 @@ class Credit(Stateful):
         if self.target.declaration.rewards:
             values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
         self.critic.evidence.learn(batch, values.float())
+
+
+def _centred(rewards: Tensor, ratio: Tensor, usual: Tensor | float) -> Tensor:
+    """Rewards less those of the other samples at that position, among which `usual` counts as one."""
+    return ratio * (rewards - ((ratio * rewards).sum(0) - ratio * rewards + usual) / (ratio.sum(0) - ratio + 1))
 
 
 def _to_go(log_ratios: Tensor, score: Tensor) -> Tensor:

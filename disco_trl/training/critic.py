@@ -1,13 +1,18 @@
 """A small critic of prefixes, for token credit and for the Z of new prompts."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from ..lm.model import SKETCH
+from ..lm.scoring import SKETCH
 from ..target.rollout import Rollout
 from .state import Stateful
 
 _WIDTH, _STEPS, _BATCH, _MEMORY = 128, 8, 1024, 12_288
+# No value is taken to lie further below the running level than this.
+RANGE = 8.0
+RATE = 3e-3
 
 
 class TokenEvidence(Stateful):
@@ -63,7 +68,7 @@ class Memory(Stateful):
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name]
 
-    def add(self, keep: int, log_importance: Tensor | None, most: int | None = None, **columns: Tensor) -> None:
+    def add(self, keep: int, log_importance: Tensor | None, columns: dict[str, Tensor], most: int = 0) -> None:
         """Keep about `keep` of these tokens. Important ones are likelier to be kept, and then weigh less."""
         tokens = len(columns["inputs"])
         chance = torch.full((tokens,), 1 / tokens, dtype=torch.float64)
@@ -83,14 +88,9 @@ class Critic(Stateful):
 
     def __init__(self, vocabulary: int, scorers: int, moments: int, seed: int) -> None:
         self.evidence = TokenEvidence(vocabulary, scorers)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            first, last = nn.Linear(2 * SKETCH + 3 * scorers + moments + 3, _WIDTH), nn.Linear(_WIDTH, 1)
-            self.net = nn.Sequential(first, nn.SiLU(), last)
-        # It starts at the running level, and the pool that it first studies has no states.
-        for unused in (last.weight, last.bias, first.weight[:, : 2 * SKETCH]):
-            nn.init.zeros_(unused)
-        self.optimizer = torch.optim.AdamW(self.net.parameters(), 3e-3, weight_decay=0.1, fused=True)
+        self.width = 2 * SKETCH + 3 * scorers + moments + 3
+        self.net = two_layers(2 * SKETCH, self.width - 2 * SKETCH, seed)
+        self.optimizer = adam(self.net)
 
     def inputs(self, batch: Rollout, lambdas: Tensor, cap: int, trust: float) -> Tensor:
         """`lambdas` is each sample's λ, padded to the number of declared moments. `trust` scales the states."""
@@ -108,14 +108,59 @@ class Critic(Stateful):
 
     def learn(self, memory: Memory, targets: Tensor, prior: float | None, steps: int | None = None) -> None:
         """Fit the mean of `targets` or, given a `prior`, the log of that prior plus their mean exponential."""
-        inputs, weights = memory["inputs"], memory["weights"] / memory["weights"].mean()
-        generator = torch.Generator().manual_seed(memory.additions)
-        with torch.enable_grad():
-            for _ in range(steps or _STEPS):
-                rows = torch.randperm(len(inputs), generator=generator)[:_BATCH]
-                outputs = self.net(inputs[rows])[:, 0]
-                errors = targets[rows] - outputs.detach()
-                pull = errors.clamp(-5, 5) if prior is None else errors.exp() + prior * (-outputs.detach()).exp() - 1
-                (-((pull * weights[rows]).clamp(max=100) * outputs).mean()).backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
+
+        def pull(rows: Tensor, outputs: Tensor) -> Tensor:
+            if prior is None:
+                return (targets[rows] - outputs).clamp(-5, 5)
+            return exponential_pull(targets[rows], outputs, prior)
+
+        regress(lambda rows: self.net(memory["inputs"][rows])[:, 0], pull, self.optimizer, memory, steps)
+
+
+def after_token(inputs: Tensor, evidence: Tensor, stops: Tensor) -> Tensor:
+    """A critic's inputs with one more token's evidence in them, and a last column for whether that token is the end."""
+    scorers = evidence.shape[-1]
+    context, largest, smallest, summed, clock = inputs.split(
+        [inputs.shape[-1] - 3 * scorers - 3, *[scorers] * 3, 3], -1
+    )
+    own, squashed = 4 * evidence, evidence.tanh()
+    summed = (summed + 4 * squashed) / (1 + summed * squashed / 4).clamp(min=1e-3)  # The addition formula of tanh.
+    ends = 2 * stops.maximum((clock[..., 1:2] > 1.5).float())
+    return torch.cat([context, largest.maximum(own), smallest.minimum(own), summed, clock, ends], -1)
+
+
+def two_layers(states: int, others: int, seed: int) -> nn.Sequential:
+    """It starts at 0, the running level, and blind to states, since the pool that it first studies has none."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        first, last = nn.Linear(states + others, _WIDTH), nn.Linear(_WIDTH, 1)
+    for unused in (last.weight, last.bias, first.weight[:, :states]):
+        nn.init.zeros_(unused)
+    return nn.Sequential(first, nn.SiLU(), last)
+
+
+def adam(net: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(net.parameters(), RATE, weight_decay=0.1, fused=True)
+
+
+def exponential_pull(targets: Tensor, outputs: Tensor, prior: float) -> Tensor:
+    return (targets - outputs).exp() + prior * (-outputs).exp() - 1
+
+
+def regress(
+    predict: Callable[[Tensor], Tensor],
+    pull: Callable[[Tensor, Tensor], Tensor],
+    optimizer: torch.optim.Optimizer,
+    memory: Memory,
+    steps: int | None,
+) -> None:
+    """Move the predictions for rows of the memory in the direction that `pull` gives for those rows."""
+    weights = memory["weights"] / memory["weights"].mean()
+    generator = torch.Generator().manual_seed(memory.additions)
+    with torch.enable_grad():
+        for _ in range(steps or _STEPS):
+            rows = torch.randperm(len(weights), generator=generator)[:_BATCH]
+            outputs = predict(rows)
+            (-((pull(rows, outputs.detach()) * weights[rows]).clamp(-100, 100) * outputs).mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
@@ -51,14 +52,23 @@ class Engine(Stateful):
         on_policy = sampler.draws_from(self.policy)
         uniforms = self.policy.uniforms(len(prompts), *seed)[rows]
         batch = self.target.sample(prompts[rows], sampler, uniforms, slopes=on_policy and self.policy.exact)
-        return self.rescore(batch, on_policy)
+        offsets = self.policy.uniforms(len(prompts), *seed, "options")[rows, :, 0] if self.objective.guided else None
+        return self.rescore(batch, on_policy, offsets)
 
-    def rescore(self, batch: Rollout, on_policy: bool) -> Rollout:
-        """Add log a and log π, from like passes, so that their difference is 0 before the first update."""
-        log_a, states = self.target.reference.score_with_states(*batch.sequences)
+    def rescore(self, batch: Rollout, on_policy: bool, offsets: Tensor | None = None) -> Rollout:
+        """Add log a and log π, from like passes, so that their difference is 0 before the first update.
+
+        Given `offsets`, a uniform number for each token, also consult the guide.
+        """
+        credit = self.objective.credit
+        watch = None if offsets is None else (credit.guide.watched(), offsets)
+        found = self.target.reference.survey(*batch.sequences, sketch=True, watch=watch)
         decoded = on_policy and self.policy.exact and batch.log_q is not None
         log_pi = batch.log_q if decoded else self.policy.score(*batch.sequences)
-        return replace(batch, log_a=log_a, states=states, log_pi=log_pi)
+        batch = replace(batch, log_a=found["log_probs"], states=found["states"], log_pi=log_pi)
+        if watch is None:
+            return batch
+        return credit.guide.consult(batch, credit.inputs(batch), found["options"], found["chances"])
 
     def weigh(self, make: Callable[[], Rollout], step: int, steps: int) -> tuple[Rollout, Rollout, dict[str, float]]:
         """All processes' samples, this process's with their advantages, and figures to log."""
@@ -66,7 +76,8 @@ class Engine(Stateful):
 
         def work() -> Rollout:
             made.append(make())
-            return replace(made[0], slopes=None)  # type: ignore[arg-type]
+            # These are large, and serve only this process's own update.
+            return replace(made[0], options=None, pulls=None, slopes=None)  # type: ignore[arg-type]
 
         parts = world.run_models(work)
         batch, figures = Rollout.join(parts), {}
@@ -78,10 +89,12 @@ class Engine(Stateful):
             figures["sampling_gap"] = float((total(batch.log_q) - total(batch.log_pi)).abs().mean())
         else:
             self._compare_proposal(batch)
-        batch, logged = self.objective(batch, step, steps)
+        batch, pull, logged = self.objective(batch, step, steps)
         start = sum(map(len, parts[: world.rank]))
         advantages = batch.advantages[start : start + len(made[0]), : made[0].ids.shape[1]]
-        return batch, replace(made[0], advantages=advantages), {**self._describe(batch), **figures, **logged}
+        pulls = made[0].pulls if made[0].pulls is None else made[0].pulls * pull
+        mine = replace(made[0], advantages=advantages, pulls=pulls)
+        return batch, mine, {**self._describe(batch), **figures, **logged}
 
     def _compare_proposal(self, batch: Rollout) -> None:
         """KL(p‖q) − KL(p‖π) = E_p[log π − log q], which needs no Z."""

@@ -39,30 +39,40 @@ class Objective(Stateful):
         self.target, self.h, self.reverse = target, pseudo_reward(divergence), divergence == "reverse_kl"
         self.token_credit, self.match_moments = token_credit, match_moments
         self.correction, self.sharpening = MomentCorrection(target), Sharpening(constraint_rate or 0.0)
-        self.normaliser, self.credit = Normaliser(), Credit(target, seed, self.correction.tilt)
+        self.normaliser = Normaliser()
+        self.credit = Credit(target, seed, self.correction.tilt, guided=token_credit and divergence == "js")
         self.baseline: float | None = None
         self.power: float | None = None
         # How many of the last batch's samples, in effect, showed the way toward p.
         self.informative = math.inf
         self.check()
 
+    @property
+    def guided(self) -> float:
+        """The share of the next update that the guide will lead."""
+        return self.credit.guide_share * (1 - self.sharpening.share) if self.token_credit else 0.0
+
     def check(self) -> None:
         if self.reverse and self.target.required:
             raise ValueError(REVERSE_KL_REFUSAL.format(names=", ".join(map(repr, self.target.required))))
 
-    def __call__(self, batch: Rollout, step: int, steps: int) -> tuple[Rollout, dict[str, float]]:
-        """The batch with per-token advantages of about unit size, and figures to log."""
+    def __call__(self, batch: Rollout, step: int, steps: int) -> tuple[Rollout, float, dict[str, float]]:
+        """The batch with per-token advantages of about unit size, the weight to give its pulls, and figures to log."""
         target = self.target
         index, groups = index_of(map(target.group_of, batch.prompts))
         tilt = self.correction.tilt(groups, index, target.values(batch, target.steered))
         score, nu = target.score(batch, tilted=False) + tilt, self.correction.nu(groups)
         ratio = (total(batch.log_pi) - total(batch.log_q)).exp()
         inputs = self.credit.inputs(batch)
-        if not score.isfinite().any():
+        guided = 0.0 if batch.outlook is None else self.guided
+        if not score.isfinite().any() and not guided:
             warnings.warn("No sample in a batch met the constraints, so that step learns nothing.", stacklevel=2)
 
-        weigh = self._reverse_kl if self.reverse else self._divergence
-        tokens = torch.where(batch.mask, weigh(batch, inputs, score, ratio), 0.0)
+        if self.reverse:
+            tokens = self._reverse_kl(batch, inputs, score, ratio)
+        else:
+            tokens = self._divergence(batch, inputs, score, ratio, 1 - step / steps)
+        tokens = torch.where(batch.mask, tokens, 0.0)
         if not tokens.isfinite().all():
             raise FloatingPointError("The divergence gave non-finite advantages. h must be finite at log w = -inf.")
         # A slowly moving scale, since dividing each batch by its own would favour those with no heavy sample.
@@ -70,15 +80,18 @@ class Objective(Stateful):
         self.power = blend(self.power, power, 0.1) if power else self.power
 
         figures = {"token_credit": self.credit.share} if self.token_credit and not self.reverse else {}
+        if self.credit.guided:
+            figures["guide"] = guided
         if self.match_moments and target.steered:
             self.correction.update(batch, ratio, step, steps)
             figures.update({f"correction/{n}": v for n, v in zip(target.steered, nu.mean(0).tolist(), strict=True)})
         if self.sharpening.goal:
             self.sharpening.update(float((ratio * score.isfinite()).sum() / ratio.sum()), step, steps)
             figures["sharpening"] = self.sharpening.level
-        return replace(batch, advantages=(tokens / math.sqrt(self.power or 1.0)).float()), figures
+        scale = math.sqrt(self.power or 1.0)
+        return replace(batch, advantages=(tokens / scale).float()), guided / 2 / scale, figures
 
-    def _divergence(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> Tensor:
+    def _divergence(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor, remaining: float) -> Tensor:
         group, keys = index_of(prompt.key for prompt in batch.prompts)
         log_target, values = total(batch.log_a) + score, self.credit.values(inputs)
         first = torch.zeros(len(keys), dtype=torch.long).scatter_(0, group, torch.arange(len(batch)))
@@ -90,6 +103,8 @@ class Objective(Stateful):
         tokens = (
             self.credit.advantages(batch, values, score, self.h, sequence) if self.token_credit else sequence[:, None]
         )
+        if batch.outlook is not None:
+            tokens = tokens + self.credit.guide_share * (self.credit.guided_advantages(batch, score) - tokens)
         if self.sharpening.share:
             alpha = self.sharpening.alpha
             sharp = advantages(pseudo_reward(alpha)(log_w), ratio, group, 1 / alpha)
@@ -99,7 +114,7 @@ class Objective(Stateful):
         self.baseline = blend(self.baseline, float((ratio * self.h(log_w)).mean()), 0.1)
         # A window full of the prompt's own samples has no use for a guess.
         if self.token_credit or group.bincount().min() < WINDOW:
-            self.credit.learn(batch, inputs, values, score)
+            self.credit.learn(batch, inputs, values, score, remaining)
         return tokens
 
     def _reverse_kl(self, batch: Rollout, inputs: Tensor, score: Tensor, ratio: Tensor) -> Tensor:

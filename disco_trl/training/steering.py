@@ -10,6 +10,8 @@ from .state import Stateful, blend
 
 # In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.
 _GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 48.0, 0.5, 4.0, 2.0
+# How fast an equality's correction shrinks at the end of a run, per whole run.
+_LEAK = 0.4
 
 
 class MomentCorrection(Stateful):
@@ -65,6 +67,8 @@ class MomentCorrection(Stateful):
             # The gain falls toward the end, until sampling noise would move a binary moment by about one point.
             gain = min(_GAIN / steps * size / fair_share, _STEP_GAIN, size / 220 / progress**2)
             integral = self.integrals.get(group, torch.zeros_like(moment))
+            # The policy comes nearer to p as its steps shorten, and needs less. Feedback alone would overshoot.
+            integral = integral * (1 - (low == high) * min(_LEAK * progress**2 / steps * size / fair_share, 0.1))
             # Pushing up from the low side and down from the high one; in between, the correction only relaxes.
             up = (integral + gain * below).clamp(min=0) * low.isfinite()
             down = (integral + gain * above).clamp(max=0) * high.isfinite()

@@ -41,9 +41,9 @@ class StepSize(Stateful):
         self.measurements = 0
         self._before: Tensor | None = None
 
-    def before(self, batch: Rollout, step: int, rate: float) -> None:
-        """`batch` holds all processes' samples, and `rate` is the one that the coming update will use."""
-        self._before, self._share = None, rate / self.rate
+    def before(self, batch: Rollout, step: int, rate: float, stretch: float = 1.0) -> None:
+        """`batch` holds all processes' samples. The update will use `rate`, and may go `stretch` times as far."""
+        self._before, self._share, self._stretch = None, rate / self.rate, stretch
         searching = self.measurements < _SEARCH_STEPS
         if self._share > (0 if searching else 0.25) and (searching or step % _EVERY == 0):
             self._next = batch.spaced(max(4, min(_PROBE_TOKENS // batch.ids.shape[1], len(batch) // 2))).sequences
@@ -57,7 +57,7 @@ class StepSize(Stateful):
             return None
         moved, self.probe, self._before = self._distance(self._score()), self._next, None
         # Steps that rounding would hide are too short to be of use, whatever the goal.
-        goal = max(self.goal, 2 * self._noise) * self._share**2
+        goal = max(self.goal * self._stretch, 2 * self._noise) * self._share**2
         lost_in_noise = moved < 1.5 * self._noise
         if moved < 1e-12 or (lost_in_noise and goal < self._noise / 2):  # No gradient, or too early in the warm-up.
             return None

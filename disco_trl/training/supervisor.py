@@ -13,8 +13,8 @@ from .step_size import StepSize, scale_rate
 from .warm_start import forget
 from .watch import Watch, all_finite
 
-_INFORMATIVE, _LEAST = 8, 0.5
-_SHORTEST, _LONGEST = 0.02, 0.15
+_INFORMATIVE, _LEAST, _LANDING = 8, 0.5, 0.35
+_SHORTEST, _LONGEST, _GUIDED = 0.02, 0.15, 3.0
 
 
 class Supervisor(Stateful):
@@ -55,8 +55,15 @@ class Supervisor(Stateful):
         if self.find_rate:
             # Adam takes a full step even on one lucky sample, and the policy then learns that sample by heart.
             self._damping = min(max(engine.objective.informative / min(_INFORMATIVE, len(batch) / 4), _LEAST), 1.0)
+            # The guide's pulls have no such noise, so its steps can be longer.
+            guided = engine.objective.guided
+            self._damping += guided * (1 - self._damping)
+            if engine.objective.match_moments and engine.target.steered:
+                # Under a linear decay alone, the last few batches' noise would decide where the moments end.
+                self._damping *= min((1 - step / steps) / _LANDING, 1.0)
             scale_rate(optimizer, scheduler, self._damping)
-            self.step_size.before(batch, step, optimizer.param_groups[0]["lr"])
+            stretch = 1 + _GUIDED * guided * (args.step_kl is None)
+            self.step_size.before(batch, step, optimizer.param_groups[0]["lr"], stretch)
         return True
 
     def after_update(self, optimizer: Any, scheduler: Any) -> dict[str, float]:

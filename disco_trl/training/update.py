@@ -42,7 +42,7 @@ class Updater:
     model: Any = None
 
     def backward(self, batch: Rollout, fresh: bool, samples: float | None = None) -> Progress:
-        """Add the gradient of −Σ advantage·log π, summed over tokens and averaged over samples.
+        """Add the gradient of −Σ advantage·log π − Σ pull·log π(option), summed over tokens and averaged over samples.
 
         Args:
             batch: This process's samples, with advantages.
@@ -54,6 +54,7 @@ class Updater:
         # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
         passes = max(self.world.gather(lambda: len(chunks)))
         known = (batch.log_pi, batch.slopes) if fresh else None
+        pulls = None if batch.pulls is None else (batch.options, batch.pulls)
         # Accelerate divides by its own accumulation count, which here is already in the batch.
         scale = 1 / (samples or len(batch))
         undo = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
@@ -64,13 +65,12 @@ class Updater:
                 chunk, weight = chunks[min(index, len(chunks) - 1)], float(index < len(chunks))
                 accelerator.sync_gradients = index == passes - 1
                 with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(self.model):
-                    log_pi = policy.differentiate(chunk, batch.ids, self.model, known)
-                    at = chunk.sample, chunk.position
-                    advantage = batch.advantages[at].to(log_pi.device)
-                    change = log_pi - (log_pi.detach() if fresh else batch.log_pi[at].to(log_pi.device))
+                    log_pi, pulled = policy.differentiate(chunk, batch.ids, self.model, known, pulls)
+                    advantage = batch.advantages[chunk.at].to(log_pi.device)
+                    change = log_pi - (log_pi.detach() if fresh else batch.log_pi[chunk.at].to(log_pi.device))
                     ratio = change.clamp(max=20).exp()
                     plain, clipped = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * advantage
-                    loss = -torch.where(clipped < plain, clipped, plain).sum() * scale * weight
+                    loss = -(torch.where(clipped < plain, clipped, plain).sum() + pulled) * scale * weight
                     accelerator.backward(loss * undo, **keywords)
                 terms = loss, -change.sum(), change.square().sum() / 2, (clipped < plain).sum(), ratio.sum()
                 sums += torch.stack([term.detach().to(sums) for term in terms]) * weight
