@@ -90,6 +90,7 @@ def test_resuming_toward_another_target_is_refused(tmp_path, change, message):
 
 
 def test_a_checkpoint_of_the_model_alone_is_not_resumed(tmp_path):
+    make(tmp_path, max_steps=1).train()  # Its state must not pass for the later run's.
     make(tmp_path, max_steps=1, save_only_model=True).train()
     with pytest.raises(ValueError, match="save_only_model"):
         make(tmp_path).train(resume_from_checkpoint=True)
@@ -126,9 +127,11 @@ def test_a_save_that_runs_out_of_room_leaves_the_earlier_one(tmp_path, kind, met
     assert contents().keys() == before.keys() and contents() != before
 
 
-def test_format_1_still_opens(tmp_path):
-    """The fixtures were written by release 0.1.0, and must never be regenerated."""
-    shutil.copytree(FIXTURES / "format-1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_still_opens(tmp_path, version):
+    """Each fixture was written by the first release with its format, and must never be regenerated."""
+    shutil.copytree(FIXTURES / "format-1/base", tmp_path / "base")
+    shutil.copytree(FIXTURES / f"format-{version}/checkpoint-7", tmp_path / "checkpoint-7")
     target = Target.from_pretrained(tmp_path / "checkpoint-7", str(tmp_path / "base"))
     expected = (
         tiny.log_probs(target.reference.network.model, (tiny.D,), [(tiny.A, tiny.B, tiny.EOS)]) + target.lambdas["b"]
@@ -139,7 +142,7 @@ def test_format_1_still_opens(tmp_path):
     assert (
         trainer.state.global_step == 20 and trainer.fit_samples_drawn == 0 and trainer.target.lambdas == target.lambdas
     )
-    assert trainer.engine.objective.credit.memory.additions > 20
+    assert trainer.engine.objective.credit.memory.additions > 20 and trainer.engine.objective.guided > 0
 
 
 def fixture_trainer(folder):

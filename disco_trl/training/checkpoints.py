@@ -10,7 +10,7 @@ from ..target import saving
 from ..target.target import Target
 from .state import Stateful
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def is_complete(folder: Path) -> bool:
@@ -34,9 +34,14 @@ def _state_file(folder: Path, rank: int) -> Path:
     return folder / f"disco_state_{rank}.pt"
 
 
+def disown(folder: Path) -> None:
+    """An earlier run's state, in a folder of the same name, would vouch for this run's files."""
+    for file in (folder / "trainer_state.json", *folder.glob("disco_state_*.pt")):
+        file.unlink(missing_ok=True)
+
+
 def save(folder: Path, state: Stateful, rank: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "trainer_state.json").unlink(missing_ok=True)  # An earlier run's would vouch for this one's files.
     torch.save({"format_version": FORMAT_VERSION, "state": state.state_dict()}, _state_file(folder, rank))
 
 
@@ -51,4 +56,7 @@ def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
     stored = torch.load(file if file.exists() else _state_file(folder, 0), map_location="cpu", weights_only=True)
     if stored["format_version"] > FORMAT_VERSION:
         raise NotImplementedError(f"{folder} has format {stored['format_version']}. Upgrade disco_trl to resume it.")
+    if stored["format_version"] == 1:  # It has no guide, so the run goes on with a new one.
+        old, new = (whole["engine"]["objective"]["credit"] for whole in (stored["state"], state.state_dict()))
+        old["guide"] = new["guide"]
     state.load_state_dict(stored["state"])

@@ -128,6 +128,7 @@ class PersistentTrainer(BaseTrainer):
         with naming_a_full_disk(args.output_dir) if args.should_save else nullcontext():
             if args.should_save and args.push_to_hub:
                 self.target.save_pretrained(args.output_dir)
+            self.target.world.gather(lambda: checkpoints.disown(folder) if args.should_save else None)
             self.target.world.gather(
                 lambda: checkpoints.save(folder, self.supervisor, args.process_index) if mine else None
             )
