@@ -82,10 +82,12 @@ def peer(setup, task, kind):
     return rate, [[samples, samples / speed, kl] for samples, _, kl in best["points"]]
 
 
-def ours(setup, task, kind):
-    """The schedule ends with the run, so each budget is a run of its own."""
+def ours(setup, task, kind, level):
+    """The schedule ends with the run, so each budget is a run of its own. The largest runs only if it is needed."""
     points = []
-    for samples in (setup["budget"] // share for share in (8, 4, 2)):
+    for samples in (setup["budget"] // share for share in (16, 8, 4, 2)):
+        if len(points) == 3 and points[-1][2] <= level:
+            break
         name = f"curves-{setup['model']}-{task}-ours-{kind}-{samples}"
         result = kept(name, partial(run, setup, task, samples, all_weights=kind != "LoRA"))
         points.append([samples + result["fit"], *result["points"][-1][1:]])
@@ -109,7 +111,8 @@ def main():
     figure, axes = plt.subplots(len(tasks), 2, figsize=(10, 3.2 * len(tasks)), squeeze=False, layout="constrained")
     for task, pair in zip(tasks, axes, strict=True):
         for kind, colour in zip(setup["rates"], ("C0", "C1"), strict=True):
-            (start, own), (rate, points) = ours(setup, task, kind), peer(setup, task, kind)
+            rate, points = peer(setup, task, kind)
+            start, own = ours(setup, task, kind, points[-1][2])
             row = {"Task": task, "Tuned": kind, "Start": start, "Peer's rate": f"{rate:g}", "Peer's end": points[-1][2]}
             row["Ours"] = ", ".join(f"{kl:.3g} at {samples:,}" for samples, _, kl in own)
             for axis, (plot, ratio) in enumerate(zip(pair, ("Fewer samples", "Less time"), strict=True)):

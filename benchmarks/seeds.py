@@ -1,6 +1,6 @@
 """Default settings over several seeds, tasks and model families: do the moments land, and does the text stay near a?
 
-The second family is the Llama that `examples/code_model.py` trains. No setting was tuned on it, or on `groups`.
+The second family is the Llama that `examples/code_model.py` trains. No setting was tuned on `groups`.
 """
 
 import argparse
@@ -9,6 +9,10 @@ from common import PYTHIA, kept, make_trainer, write_table
 from tasks import FEMALE
 
 from disco_trl import scorers
+from disco_trl.target.evaluation import draw_many
+from disco_trl.target.proposal import Sampler
+
+MEASURED = 6144
 
 
 def tasks(feature, constraint, prompts):
@@ -27,14 +31,21 @@ FAMILIES = {
 }
 
 
+def moment(trainer, prompt, samples, seed):
+    """On more plain samples than an evaluation takes, so that a miss is the policy's and not the measurement's."""
+    policy, target = trainer.policy, trainer.target
+    drawn = draw_many(target, policy.encode([prompt]) * samples, Sampler(policy), "miss", seed, measuring=False)
+    return float(target.values(drawn, ["x"]).mean())
+
+
 def run(model, task, seed, samples):
     tokens, (prompts, declared) = FAMILIES[model][0], FAMILIES[model][1][task]
-    settings = {"max_completion_length": tokens, "eval_samples": 2048, "num_completions_to_print": 0, "seed": seed}
+    settings = {"max_completion_length": tokens, "num_completions_to_print": 0, "seed": seed}
     trainer = make_trainer(model, prompts, samples, **declared, **settings)
     trainer.train()
     metrics = trainer.evaluate()
     low, high = trainer.target.declaration.moments["x"]
-    found = [metrics[f"eval_moment/x/{group}".rstrip("/")] for group in trainer.target.report.groups]
+    found = [moment(trainer, prompt, MEASURED // len(prompts), seed) for prompt in prompts]
     return {
         "miss": max(max(low - value, value - high, 0) for value in found),
         "excess": metrics["eval_kl_pi_a"] - metrics["eval_kl_p_a"],
