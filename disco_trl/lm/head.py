@@ -78,12 +78,13 @@ class Head:
         for block, own, chosen, offset in _blocks(states, node, tokens, offsets):
             bits = self._shifted_bits(block)
             size, picked, masses = bits.shape[2], _at(bits, own, chosen), bits.exp2_()
-            exact = _at(masses, own[:, None], watched)
+            # Summed as in `log_probs`, so that an untrained policy's log-ratio is exactly 0.
+            exact, totals = _at(masses, own[:, None], watched), masses.sum(2).sum(0)
             masses[watched // size, :, watched % size] = 0
             drawn, rest = draw_evenly(masses, own, offset, DRAWS)
             shares = torch.cat([exact, (rest[own, None] / DRAWS).expand(-1, DRAWS)], 1)
-            options, totals = torch.cat([watched.expand(len(own), -1), drawn], 1), shares.sum(1)
-            found.append((picked / _LOG2_E - totals.log(), options.clamp(max=self._size - 1), shares / totals[:, None]))
+            options = torch.cat([watched.expand(len(own), -1), drawn], 1).clamp(max=self._size - 1)
+            found.append((picked / _LOG2_E - totals.log()[own], options, shares / totals[own, None]))
         return [torch.cat(parts) for parts in zip(*found, strict=True)]
 
     def pulled(
