@@ -10,8 +10,10 @@ from .state import Stateful, blend
 
 # In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.
 _GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 48.0, 0.5, 4.0, 2.0
-# How fast an equality's correction shrinks at the end of a run, per whole run.
-_LEAK = 0.4
+# How fast an equality's correction shrinks at the end of a run, per whole run, while the moment is past its goal.
+_LEAK = 0.5
+# Halfway through, a correction of 1 has half this many times the usual gain.
+_STIFFNESS = 3.0
 
 
 class MomentCorrection(Stateful):
@@ -64,11 +66,15 @@ class MomentCorrection(Stateful):
             if not size > 0:
                 continue
             below, above = (((side - moment) / self.units).clamp(-1, 1) for side in (low, high))
-            # The gain falls toward the end, until sampling noise would move a binary moment by about one point.
-            gain = min(_GAIN / steps * size / fair_share, _STEP_GAIN, size / 220 / progress**2)
             integral = self.integrals.get(group, torch.zeros_like(moment))
-            # The policy comes nearer to p as its steps shorten, and needs less. Feedback alone would overshoot.
-            integral = integral * (1 - (low == high) * min(_LEAK * progress**2 / steps * size / fair_share, 0.1))
+            # A policy that needs a large correction well into the run responds little to it, and takes a higher gain.
+            stiffness = (_STIFFNESS * progress * integral.abs()).clamp(min=1)
+            # The gain falls toward the end, until sampling noise would move a binary moment by about one point.
+            gain = (stiffness * min(_GAIN / steps * size / fair_share, _STEP_GAIN)).clamp(max=size / 220 / progress**2)
+            # The policy may come nearer to p as its steps shorten, and need less. Feedback alone would then overshoot.
+            recent = self.errors.get(group, torch.zeros_like(moment))
+            beyond = (low == high) & (recent * integral < 0)
+            integral = integral * (1 - beyond * min(_LEAK * progress**2 / steps * size / fair_share, 0.1))
             # Pushing up from the low side and down from the high one; in between, the correction only relaxes.
             up = (integral + gain * below).clamp(min=0) * low.isfinite()
             down = (integral + gain * above).clamp(max=0) * high.isfinite()
@@ -76,7 +82,7 @@ class MomentCorrection(Stateful):
             # An inequality's proportional term may cancel its integral, but never reverse it.
             rise, fall = below.maximum(-up / _PROPORTIONAL), above.minimum(-down / _PROPORTIONAL)
             error = torch.where(low == high, below, rise * (up > 0) + fall * (down < 0))
-            self.errors[group] = self.errors.get(group, torch.zeros_like(moment)).lerp(error, size / (size + 128))
+            self.errors[group] = recent.lerp(error, size / (size + 128))
 
     def _measure(self, batch: Rollout, values: Tensor, passes: Tensor) -> None:
         self.pass_rate = blend(self.pass_rate, float(passes.double().mean()), 0.2)
