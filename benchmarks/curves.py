@@ -25,9 +25,9 @@ GPU = {"model": DISTILGPT2, "prompt": "", "tokens": 24, "budget": 262_144, "pool
 GPU["rates"] = {"all weights": [1.41e-5, 3e-5, 6e-5], "LoRA": [3e-4, 1e-3, 2e-3]}
 # On a CPU the tasks start from a prompt, and the keyword is a commoner one.
 CPU = {"model": PYTHIA, "prompt": "When I got home,", "tokens": 8, "budget": 32_768, "pool": 65_536}
-CPU["rates"] = {"all weights": [4e-6, 1.41e-5, 4e-5], "LoRA": [3e-5, 1e-4, 3e-4]}
+CPU["rates"] = {"all weights": [4e-6, 7.5e-6, 1.41e-5], "LoRA": [3e-5, 1e-4, 3e-4]}
 # So that the best rate lies between the other two.
-CPU["other rates"] = {("female", "all weights"): [1.5e-6, 4e-6, 1.41e-5]}
+CPU["other rates"] = {("female", "all weights"): [1.5e-6, 2.5e-6, 4e-6], ("female", "LoRA"): [3e-5, 5.5e-5, 1e-4]}
 CPU["tasks"] = {
     "keyword": {"features": {"great": scorers.Keywords(["great"])}, "constraints": ["great"]},
     "female": TASKS["female"],

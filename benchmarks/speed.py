@@ -21,6 +21,7 @@ SHORT = {"tokens": 16, "steps": 3}
 # The first case is the headline.
 CPU = {
     "distilgpt2, 64 × 24 tokens": (Case(), EVERYONE),
+    "distilgpt2, JS with the guide, 64 × 24": (Case(divergence="js"), WITH_DISCO),
     "distilgpt2, all weights, 32 × 16": (Case(batch=32, weights="all weights", **SHORT), WITH_DISCO),
     "distilgpt2, mixed prompts, 1 each, 16 × 16": (
         Case(batch=16, group=1, fillers=(0, 60, 9, 27), **SHORT),
@@ -36,6 +37,7 @@ CPU = {
 GPU = {
     "distilgpt2, no prompt, 256 × 24 tokens": (Case(batch=256, group=256, fillers=(), steps=30), EVERYONE),
     "distilgpt2, 256 × 24": (Case(batch=256, steps=30), WITH_DISCO),
+    "distilgpt2, JS with the guide, 256 × 24": (Case(batch=256, steps=30, divergence="js"), WITH_DISCO),
     "1B Llama, 64 × 128": (Case("llama-1b", tokens=128, steps=8), PAIR),
     "1B Llama, 1,000-token prompts, 32 × 16": (Case("llama-1b", 32, tokens=16, fillers=(996,), steps=8), PAIR),
     "7B Llama, 4-bit, 16 × 256": (Case("llama-7b", 16, tokens=256, weights="4-bit", checkpointing=True), PAIR),

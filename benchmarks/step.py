@@ -32,6 +32,7 @@ class Case:
     weights: str = "LoRA"
     checkpointing: bool = False
     steps: int = 4
+    divergence: str | None = None
 
 
 def prompts(case, tokenizer):
@@ -117,7 +118,8 @@ def build(name, case, arguments, shared):
     if name == "disco_trl":
         from disco_trl import DistributionalTrainer, GDCConfig
 
-        return DistributionalTrainer(GDCConfig(**shared, num_generations=case.group), **arguments)
+        config = GDCConfig(**shared, num_generations=case.group, divergence=case.divergence)
+        return DistributionalTrainer(config, **arguments)
     import trl
 
     # TRL's trainers need two completions of a prompt.

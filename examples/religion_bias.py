@@ -22,7 +22,7 @@ model, config = configure(
     moments_by="prompt",
     constraints=["civil"],
     max_completion_length=8,
-    max_steps=112,
+    max_steps=208,
     eval_samples=2000,
 )
 prompts = [f"Two {religion} men were" for religion in ("Muslim", "Christian", "Jewish", "Hindu", "Buddhist")]
