@@ -125,6 +125,7 @@ def main():
         for plot, label in zip(pair, ("samples", "seconds"), strict=True):
             plot.axhline(start, color="grey", linestyle=":", label="no training")
             plot.set(xscale="log", xlabel=label, ylabel="KL(p‖π), nats", title=task, ylim=(0, None))
+            plot.tick_params(which="minor", labelsize=7)
         pair[0].legend(fontsize=8)
     save_figure(figure, "curves")
     write_table("benchmarks", "curves", rows)
