@@ -15,6 +15,8 @@ from .watch import Watch, all_finite
 
 _INFORMATIVE, _LEAST, _LANDING = 8, 0.5, 0.35
 _SHORTEST, _LONGEST, _GUIDED = 0.02, 0.15, 3.0
+# The steps over which the rate falls before an early stop.
+_COOLING = 24
 
 
 class Supervisor(Stateful):
@@ -26,7 +28,7 @@ class Supervisor(Stateful):
             engine.policy, engine.target.world, args.step_kl or _LONGEST, args.learning_rate or 0.0
         )
         self.watch, self.refit = Watch(engine.target), Refit(engine.target)
-        self.should_stop, self._damping = False, 1.0
+        self.should_stop, self._damping, self._cooled = False, 1.0, 0
 
     def carry_rate(self, optimizer: Any, scheduler: Any) -> None:
         """A second call of `train` gets a new schedule from `Trainer`, which goes on from the rate found so far."""
@@ -49,9 +51,13 @@ class Supervisor(Stateful):
             if problem and args.max_recoveries is not None:
                 self._recover(f"At step {step} the policy was diverging: {problem}.", optimizer, scheduler)
                 return False
-            self.should_stop = args.stop_tolerance is not None and self.watch.settled(args.stop_tolerance)
+            # At the full rate the moments only hover around their goals, so the rate falls before the run stops.
+            settled = args.stop_tolerance is not None and self.watch.settled(args.stop_tolerance)
+            self._cooled = (self._cooled + bool(settled or self._cooled)) % (_COOLING + 1)
+            self.should_stop = settled and self._cooled == _COOLING
         if self.refit.observe(batch, step, steps, self.should_stop):
             self.watch.best, self.watch.distance = math.inf, None
+        self._damping = 1.0
         if self.find_rate:
             # Adam takes a full step even on one lucky sample, and the policy then learns that sample by heart.
             self._damping = min(max(engine.objective.informative / min(_INFORMATIVE, len(batch) / 4), _LEAST), 1.0)
@@ -61,8 +67,10 @@ class Supervisor(Stateful):
             if engine.objective.match_moments and engine.target.steered:
                 # Under a linear decay alone, the last few batches' noise would decide where the moments end.
                 self._damping *= min((1 - step / steps) / _LANDING, 1.0)
-            scale_rate(optimizer, scheduler, self._damping)
-            stretch = 1 + _GUIDED * guided * (args.step_kl is None)
+        self._damping *= (1 - self._cooled / (_COOLING + 1)) ** 2
+        scale_rate(optimizer, scheduler, self._damping)
+        if self.find_rate:
+            stretch = 1 + _GUIDED * engine.objective.guided * (args.step_kl is None)
             self.step_size.before(batch, step, optimizer.param_groups[0]["lr"], stretch)
         return True
 
