@@ -205,8 +205,8 @@ def test_a_settled_run_stops_early(tmp_path):
         tmp_path, **RUN | {"max_steps": 400}, moments={"b": 0.5}, stop_tolerance=0.03, warmup_steps=8
     )
     trainer.train()
-    assert trainer.state.global_step < 200
-    assert tiny.log_probs(trainer.model).exp() @ tiny.has(B) == pytest.approx(0.5, abs=0.07)
+    assert trainer.state.global_step < 320
+    assert tiny.log_probs(trainer.model).exp() @ tiny.has(B) == pytest.approx(0.5, abs=0.03)
 
 
 def test_the_rate_follows_the_model(tmp_path):
