@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 
 from disco_trl import Target
+from disco_trl.ebm.drawing import draw_many
+from disco_trl.ebm.fitting import Fitter
+from disco_trl.ebm.proposal import Sampler
+from disco_trl.ebm.records import Completions, Drawn, total
 from disco_trl.maths.importance import log_partition
-from disco_trl.target.evaluation import distinct, draw_many
-from disco_trl.target.fitting import Fitter
-from disco_trl.target.proposal import Sampler
-from disco_trl.target.rollout import Rollout, total
+from disco_trl.measuring.evaluation import distinct
 
 
 def base_pool(target, prompt, size, cache=Path("runs/pools")):
@@ -21,11 +22,11 @@ def base_pool(target, prompt, size, cache=Path("runs/pools")):
     file = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     prompts = lm.encode([prompt]) * size
     if not file.exists():
-        drawn = draw_many(Target(lm), prompts, Sampler(lm), "pool")
+        drawn = draw_many(Target(lm), prompts, Sampler(lm), "pool", measuring=True)
         cache.mkdir(parents=True, exist_ok=True)
         torch.save((drawn.ids, drawn.lengths, drawn.log_q), file)
     ids, lengths, log_a = torch.load(file)
-    return target.with_scores(Rollout(prompts, ids, lengths, log_a, log_a=log_a))
+    return Drawn(**target.with_scores(Completions(prompts, ids, lengths)).columns(), log_q=log_a, log_a=log_a)
 
 
 class TargetSamples:
@@ -35,7 +36,8 @@ class TargetSamples:
         own, target.report = target.report, replace(target.report, groups={})
         fitter = Fitter(target)
         fitter._pin(pool)
-        target.report.groups[""] = fit = fitter.judge(pool)[""].fit
+        fit = fitter.judge(pool)[""].fit
+        target.report = target.report.with_groups({"": fit})
         score, target.report = target.score(pool), own
         self.kl_p_a, self.ess = fit.kl[0], fit.ess
         edges = score.softmax(0).cumsum(0)

@@ -97,9 +97,10 @@ def sentiment():
 
 def run_and_judge(run, options):
     from disco_trl import Target
+    from disco_trl.ebm.drawing import draw
+    from disco_trl.ebm.proposal import as_sampler
+    from disco_trl.ebm.records import total
     from disco_trl.maths.importance import mean
-    from disco_trl.target.proposal import as_sampler
-    from disco_trl.target.rollout import total
 
     environment = (
         os.environ | ({"PYTHONPATH": options.ppo} if run.startswith("ppo") else {}) | {"HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -108,7 +109,7 @@ def run_and_judge(run, options):
         [sys.executable, *sys.argv, "--only", run], env=environment, stdout=subprocess.PIPE, check=True
     )
     target = Target(options.model, reward_funcs=sentiment(), **sampling(options))
-    batch = target.draw(target.reference.encode(openings()) * 4, as_sampler(folder(run), target.reference), "judge")
+    batch = draw(target, target.reference.encode(openings()) * 4, as_sampler(folder(run), target.reference), "judge")
     reward, kl = target.reward(batch), total(batch.log_q) - total(batch.log_a)
     objective = mean(reward - BETA * kl)
     judged = {
@@ -137,7 +138,7 @@ def main():
     import numpy as np
     from common import kept, save_figure
 
-    from disco_trl.target.tables import Table
+    from disco_trl.ebm.tables import Table
 
     runs = [f"ppo:{setting}:{options.samples}" for setting in options.settings]
     runs += [f"disco_trl:auto:1:{options.samples * quarters // 4}" for quarters in (3, 4)]

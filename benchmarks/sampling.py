@@ -9,8 +9,8 @@ from curves import CPU, GPU
 from tasks import TASKS
 
 from disco_trl import QRS
+from disco_trl.ebm.tables import Table
 from disco_trl.maths.importance import interval, mean
-from disco_trl.target.tables import Table
 
 
 def run(setup, prompt, declared):

@@ -9,8 +9,8 @@ from common import PYTHIA, kept, make_trainer, write_table
 from tasks import FEMALE
 
 from disco_trl import scorers
-from disco_trl.target.evaluation import draw_many
-from disco_trl.target.proposal import Sampler
+from disco_trl.ebm.drawing import draw_many
+from disco_trl.ebm.proposal import Sampler
 
 MEASURED = 6144
 
@@ -34,7 +34,7 @@ FAMILIES = {
 def moment(trainer, prompt, samples, seed):
     """On more plain samples than an evaluation takes, so that a miss is the policy's and not the measurement's."""
     policy, target = trainer.policy, trainer.target
-    drawn = draw_many(target, policy.encode([prompt]) * samples, Sampler(policy), "miss", seed, measuring=False)
+    drawn = draw_many(target, policy.encode([prompt]) * samples, Sampler(policy), "miss", seed)
     return float(target.values(drawn, ["x"]).mean())
 
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import scorers
-    from .target.audit import audit
-    from .target.descriptive import descriptive_gap, measure_moments
-    from .target.fitting import UnreachableError
-    from .target.proposal import Proposal
-    from .target.qrs import QRS
-    from .target.target import Target
+    from .ebm.fitting import UnreachableError
+    from .ebm.proposal import Proposal
+    from .ebm.target import Target
+    from .measuring.audit import audit
+    from .measuring.descriptive import descriptive_gap, measure_moments
+    from .sampling.qrs import QRS
     from .training.config import GDCConfig
     from .training.trainer import DistributionalTrainer
 
@@ -33,13 +33,13 @@ __all__ = [
 _HOMES = {
     "DistributionalTrainer": "training.trainer",
     "GDCConfig": "training.config",
-    "Proposal": "target.proposal",
-    "QRS": "target.qrs",
-    "Target": "target.target",
-    "UnreachableError": "target.fitting",
-    "audit": "target.audit",
-    "descriptive_gap": "target.descriptive",
-    "measure_moments": "target.descriptive",
+    "Proposal": "ebm.proposal",
+    "QRS": "sampling.qrs",
+    "Target": "ebm.target",
+    "UnreachableError": "ebm.fitting",
+    "audit": "measuring.audit",
+    "descriptive_gap": "measuring.descriptive",
+    "measure_moments": "measuring.descriptive",
 }
 
 

@@ -7,7 +7,7 @@ from peft import LoraConfig
 from trl import TrlParser
 
 from disco_trl import GDCConfig
-from disco_trl.target.tables import Table
+from disco_trl.ebm.tables import Table
 
 
 @dataclass

@@ -8,8 +8,8 @@ import torch
 from common import configure, lora, train_and_compare
 
 from disco_trl import DistributionalTrainer, descriptive_gap, scorers
+from disco_trl.ebm.corpus import corpus_features
 from disco_trl.maths.importance import mean
-from disco_trl.target.corpus import corpus_features
 
 FEATURES = {
     "starts_with_the": scorers.Regex(r"^The\b"),

@@ -79,7 +79,7 @@ def main(backend, folder):
 
     def scores(trainer):
         sequences = [(tiny.A,)] * len(tiny.ALL), *padded(tiny.ALL, 3)
-        with trainer.target.world.whole():
+        with trainer.policy.world.whole():
             return [lm.score(*sequences).sum(1) for lm in (trainer.policy, trainer.target.reference)]
 
     trainer = make()

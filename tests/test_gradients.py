@@ -10,11 +10,13 @@ from peft import LoraConfig
 from tiny import ALL, BOS, HAS, A, B
 
 from disco_trl import scorers
+from disco_trl.ebm.drawing import draw
+from disco_trl.ebm.proposal import Sampler
 from disco_trl.lm.model import padded
 from disco_trl.maths.credit import log_returns
 from disco_trl.maths.divergences import advantages, pseudo_reward
-from disco_trl.target.proposal import Sampler
 from disco_trl.training.normaliser import Normaliser
+from disco_trl.training.rollout import Rollout
 
 REWARD = scorers.lift(lambda text: text.count("a") - text.count("b"))
 EXACT = {
@@ -46,7 +48,7 @@ def displaced(folder, **config):
 
 
 def everything(trainer):
-    return trainer.engine.rescore(trainer.target.given(None, ALL), on_policy=False)
+    return trainer.engine.rescore(Rollout(**trainer.target.given(None, ALL).columns()), on_policy=False)
 
 
 def differentiable(network):
@@ -142,7 +144,9 @@ def test_chunks_and_checkpointing_leave_the_gradient_alone(tmp_path, lora):
     adapter = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
     trainer = displaced(tmp_path, network=tiny.model("llama"), features=HAS, arguments=adapter)
     prompts = trainer.policy.encode(["a", "b c d a"]) * 4
-    batch = trainer.engine.rescore(trainer.target.draw(prompts, Sampler(trainer.policy), 3), on_policy=True)
+    batch = trainer.engine.rescore(
+        Rollout(**draw(trainer.target, prompts, Sampler(trainer.policy), 3).columns()), on_policy=True
+    )
     weights = torch.randn(8)
     pairs = zip(batch.prompts, batch.completion_ids, strict=True)
     (-torch.stack([tiny.log_prob(trainer.model, p.ids, ids) for p, ids in pairs]) @ weights.double() / 8).backward()

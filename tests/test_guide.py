@@ -12,8 +12,8 @@ from disco_trl.lm.head import DRAWS
 from disco_trl.lm.model import padded
 from disco_trl.lm.network import Shortcuts
 from disco_trl.maths.credit import log_surprises
-from disco_trl.target.rollout import Rollout
 from disco_trl.training.guide import missed_rewards
+from disco_trl.training.rollout import Rollout
 
 PROMPT, COMPLETIONS = (BOS, A), [(B, C, D), (B, D), (A,)]
 IDS, LENGTHS = padded(COMPLETIONS, 3)
@@ -117,7 +117,9 @@ def test_the_guided_update_rests_at_the_target_and_a_wrong_guide_moves_it_only_i
         """At π = p, the expected gradient for each logit of each prefix; and that of the pulls alone."""
         q = tree.wrong(size)
         outlook = torch.stack([tree.values(q), q], 2)
-        batch = Rollout([None] * len(ALL), tree.ids, tree.lengths, log_p, log_a=log_a, log_pi=log_p, outlook=outlook)
+        batch = Rollout(
+            [None] * len(ALL), tree.ids, tree.lengths, log_q=log_p, log_a=log_a, log_pi=log_p, outlook=outlook
+        )
         pulls = (log_a + q - tree.values(q) - log_p).exp() / 2
         for weights in (pulls + missed_rewards(batch, tree.score, 1 - 1e-9), pulls):
             flows = [tree.alike[t : t + 2] @ (tree.p * weights[:, t]) for t in range(3)]
@@ -132,7 +134,7 @@ def test_the_guided_update_rests_at_the_target_and_a_wrong_guide_moves_it_only_i
 def test_the_guide_learns_the_targets_next_token_distribution(tmp_path):
     trainer = tiny.trainer(tmp_path, features=HAS, constraints=["a"], max_steps=48, per_device_train_batch_size=128)
     trainer.train()
-    batch = trainer.engine.rescore(trainer.target.given(None, ALL), False, torch.rand(len(ALL), 3))
+    batch = trainer.engine.rescore(Rollout(**trainer.target.given(None, ALL).columns()), False, torch.rand(len(ALL), 3))
     log_guide = ((batch.log_a + batch.outlook[..., 1] - batch.outlook[..., 0]) * batch.mask).sum(1).double()
     log_a = tiny.log_probs(tiny.model())
     log_p = tiny.exact_target([log_a], allowed=tiny.has(A))[0]

@@ -26,9 +26,9 @@ def small(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr("disco_trl.target.fitting.GOOD_ESS", 1.0)
-    monkeypatch.setattr("disco_trl.target.fitting.WORKABLE_ESS", 1.0)
-    monkeypatch.setattr("disco_trl.target.qrs._TAIL", 1)
+    monkeypatch.setattr("disco_trl.ebm.fitting.GOOD_ESS", 1.0)
+    monkeypatch.setattr("disco_trl.ebm.fitting.WORKABLE_ESS", 1.0)
+    monkeypatch.setattr("disco_trl.sampling.qrs._TAIL", 1)
     original = GDCConfig.__post_init__
 
     def shrunk(self):

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from disco_trl import Target
-from disco_trl.target.rollout import Rollout
+from disco_trl.training.rollout import Rollout
 from disco_trl.training.steering import MomentCorrection
 
 
@@ -18,7 +18,9 @@ def test_a_moment_lands_however_weakly_the_policy_responds(start, response):
     target = Target(lm, features={"b": tiny.HAS["b"]}, moments={"b": 0.5})
     target.fit(["a"], num_samples=256)
     ids, lengths = torch.tensor([[tiny.A], [tiny.B]] * 32), torch.ones(64, dtype=torch.long)
-    batch = target.with_scores(Rollout(lm.encode(["a"]) * 64, ids, lengths, torch.zeros(64, 1)))
+    batch = Rollout(
+        **target.with_scores(Rollout(lm.encode(["a"]) * 64, ids, lengths)).columns(), log_q=torch.zeros(64, 1)
+    )
     correction = MomentCorrection(target)
     for step in range(128):
         rate = torch.sigmoid(math.log(start / (1 - start)) + response * correction.nu([""])[0])

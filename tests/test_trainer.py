@@ -113,7 +113,7 @@ def test_each_prompt_is_seen_once_per_epoch_with_its_columns(tmp_path, streaming
 
 
 def test_a_stream_that_reaches_a_new_group_fits_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("disco_trl.target.selection.STREAM_ROWS", 8)
+    monkeypatch.setattr("disco_trl.ebm.selection.STREAM_ROWS", 8)
     stream = IterableDataset.from_generator(lambda: ({"prompt": "a", "kind": n // 16} for n in range(10**6)))
     trainer = tiny.trainer(tmp_path, prompts=stream, **SHORT, moments_by="kind")
     trainer.train()

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from importlib import import_module
 from io import TextIOWrapper
 
 COMMANDS = {
@@ -48,12 +49,14 @@ def main(arguments: list[str] | None = None) -> int:
             raise ValueError(f"{arguments[0]!r} is not a command. Use one of: {', '.join(COMMANDS)}.")
         # Libraries print their progress to standard output, which is for results alone.
         with redirect_stdout(sys.stderr):
-            from . import commands, options
+            from . import options
 
             if "--help-all" in arguments:
                 options.parser().print_help(results)
                 return 0
-            return getattr(commands, arguments[0])(options.parse(arguments[1:], results))
+            return getattr(import_module(f".{arguments[0]}", __name__), arguments[0])(
+                options.parse(arguments[1:], results)
+            )
     except (ValueError, TypeError, OSError, ImportError, NotImplementedError, FloatingPointError) as error:
         print(f"disco-trl: {error}", file=sys.stderr)
         return 2

@@ -11,8 +11,8 @@ from typing import Any
 
 import datasets
 
+from ..ebm.saving import write_text
 from ..scorers.base import suggestion
-from ..target.saving import write_text
 
 _SEPARATORS, _TITLE_ROWS = ",;\t|", 20
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")

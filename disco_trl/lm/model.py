@@ -11,7 +11,6 @@ import torch
 from numpy.random import default_rng
 from torch import Tensor
 
-from ..scorers.calling import text_of
 from .decoding import Decoded, decode
 from .head import DRAWS, Head, with_slopes
 from .loading import make_exact
@@ -21,6 +20,7 @@ from .scoring import SKETCH, Chunk, chunk_states, plan_chunks, sketched
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
 from .weights import MergedAdapters, OtherAdapter, Snapshot, spread_over_cores
+from .world import World
 
 
 class LanguageModel:
@@ -71,7 +71,8 @@ class LanguageModel:
         self.shared_prompt = 32
         self.identity: dict[str, Any] | None = None
         self._merged = MergedAdapters(model)
-        self._known_tokens = len(tokenizer)
+        # The processes that each hold this model, and share its work.
+        self.world = World()
         self.use(Shortcuts())
 
     def use(self, shortcuts: Shortcuts) -> None:
@@ -115,29 +116,6 @@ class LanguageModel:
         if context is None or (self.network.is_encoder_decoder and new_tokens <= context):
             return context
         return context - new_tokens
-
-    def texts(self, completions: list[list[int]]) -> list[str]:
-        """Ids beyond the tokenizer, from a padded vocabulary, count in probabilities but have no text."""
-        size = self._known_tokens
-        rows = [row if max(row) < size else [token for token in row if token < size] for row in completions]
-        return self.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    def completion_ids(self, completion: Any, truncate: bool = False) -> list[int]:
-        """Ids as given, or those of text followed by a stop token where the length cap leaves room for one."""
-        if isinstance(completion, str) or (len(completion) and isinstance(completion[0], Mapping)):
-            ids = self.tokenizer(text_of(completion), add_special_tokens=False, verbose=False).input_ids
-            if self.stop_ids and len(ids) < self.max_new_tokens:
-                own = self.tokenizer.eos_token_id
-                ids.append(own if own in self.stop_ids else self.stop_ids[0])
-        else:
-            ids = [int(token) for token in completion]
-        ids = ids[: self.max_new_tokens] if truncate else ids
-        if not 1 <= len(ids) <= self.max_new_tokens or not 0 <= min(ids) <= max(ids) < self.network.vocabulary:
-            raise ValueError(
-                f"Completion {str(completion)[:60]!r} has {len(ids)} tokens. It needs 1 to {self.max_new_tokens}, "
-                f"each below {self.network.vocabulary}."
-            )
-        return ids
 
     def uniforms(self, samples: int, *seed: Any) -> Tensor:
         """The randomness for `sample`, fixed by `seed`. Processes that each take their rows draw what one would."""

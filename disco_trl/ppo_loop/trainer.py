@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import set_seed
 
+from ..ebm.records import total
+from ..ebm.target import Target
 from ..lm.loading import is_movable, load_tokenizer
 from ..lm.model import padded
 from ..lm.prompts import Prompt
-from ..target.rollout import Rollout, total
-from ..target.target import Target
+from ..lm.texts import completion_ids
 from ..training.engine import Engine
 from ..training.migration import freeze_lower_layers
 from ..training.objective import Objective
+from ..training.rollout import Rollout
 from ..training.setup import make_trainable, policy_and_reference, precision_of, world_of
 from ..training.sharding import is_sharded
 from ..training.update import Progress, Updater, minibatches
@@ -87,7 +89,7 @@ class PPOTrainer:
         self.lr_scheduler = lr_scheduler
 
         self._target = Target(self._reference, reward_funcs=_given_by_the_script, beta=config.init_kl_coef)
-        self._target.world = self._world = world = world_of(self.accelerator, lambda: [wrapped])
+        self._policy.world = self._reference.world = self._world = world = world_of(self.accelerator, lambda: [wrapped])
         self._engine = Engine(self._policy, self._target, Objective(self._target, "reverse_kl", seed=config.seed))
         chunk = config.mini_batch_size or config.batch_size
         self._updater = Updater(self._policy, self.accelerator, self._world, chunk, config.cliprange, wrapped)
@@ -196,7 +198,7 @@ class PPOTrainer:
         self._longest = max(self._longest, *map(len, rows))
         self._adopt([settings for *_, settings in matches if settings])
         for (context, *_), row in zip(matches, rows, strict=True):
-            self._policy.completion_ids(row)
+            completion_ids(self._policy, row)
             replace(self._policy.encode, room=self._policy.room(len(row)))([{"input_ids": context, "prompt": ""}])
         batch = Rollout([Prompt(context) for context, *_ in matches], *padded(rows, max(map(len, rows))))
         mask = batch.mask

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..target.saving import write_text
+from ..ebm.saving import write_text
 from .record import run_record
 
 __all__ = ["folder_of", "render_report", "run_record", "write_report"]

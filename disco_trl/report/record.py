@@ -8,8 +8,8 @@ import numpy as np
 
 from ..maths.groups import members
 from ..maths.qrs import WeightPool
+from ..measuring.evaluation import Evaluation
 from ..scorers.calling import text_of
-from ..target.evaluation import Evaluation
 
 FORMAT_VERSION = 1
 _SHOWN, _RATES = 8, (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 1.0)

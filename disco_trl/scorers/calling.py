@@ -49,7 +49,7 @@ def call_scorers(
         extras: Keywords that are not per sample, such as `trainer_state`.
 
     Returns:
-        Finite float64 values by name, each `(samples,)`.
+        Values by name, each `(samples,)`: booleans if the scorer returned those, and otherwise finite float64.
     """
     extras = extras or {}
     started = {name: _guarded(name, scorer, columns, extras) for name, scorer in scorers.items()}
@@ -144,7 +144,7 @@ def _checked(name: str, result: Any, completions: list) -> np.ndarray:
                 f"Scorer {name!r} returned {_short.repr(value)} for {_sample(index, completions)}. It must return "
                 "a finite number or a boolean: dropping the sample or scoring it 0 would change the target."
             )
-    return np.array(values, dtype=np.float64)
+    return np.array(values, dtype=bool if all(isinstance(value, bool) for value in values) else np.float64)
 
 
 def _sample(index: Any, completions: list) -> str:

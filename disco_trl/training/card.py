@@ -8,11 +8,11 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..ebm.declaration import describe
+from ..ebm.target import Target
 from ..lm.identity import identify
+from ..measuring.evaluation import Evaluation
 from ..scorers.base import to_dict
-from ..target.declaration import describe
-from ..target.evaluation import Evaluation
-from ..target.target import Target
 
 _MOST_ROWS = 100
 

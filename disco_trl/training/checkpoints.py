@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ..target import saving
-from ..target.target import Target
+from ..ebm import saving
+from ..ebm.target import Target
 from .state import Stateful
 
 FORMAT_VERSION = 2

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._trl import BaseConfig, get_callable_name
+from ..ebm.fitting import MAX_FIT_SAMPLES
 from ..maths.divergences import pseudo_reward
 from ..scorers.base import to_dict
-from ..target.fitting import MAX_FIT_SAMPLES
 
 DEFAULT_STEPS = 256
 # The search for a rate starts at one small enough to harm no model.

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+from ..ebm.records import total
+from ..ebm.target import Target
 from ..maths.credit import log_returns
 from ..maths.divergences import PseudoReward
 from ..maths.groups import index_of
 from ..maths.importance import effective_size
-from ..target.rollout import Rollout, total
-from ..target.target import Target
 from .critic import RANGE, Critic, Memory
 from .guide import Guide, missed_rewards
+from .rollout import Rollout
 from .state import Stateful, blend
 
 # The part of the score that moves during a run, (λ + ν)·φ − ν·μ, from groups' names, an index into them, and φ.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..lm.scoring import SKETCH
-from ..target.rollout import Rollout
+from .rollout import Rollout
 from .state import Stateful
 
 _WIDTH, _STEPS, _BATCH, _MEMORY = 128, 8, 1024, 12_288

@@ -5,13 +5,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..ebm.records import Scored
+from ..ebm.target import Target
 from ..scorers.calling import printable, text_of
-from ..target.rollout import Rollout
-from ..target.target import Target
 from .config import GDCConfig
 
 
-def show_samples(args: GDCConfig, target: Target, batch: Rollout, step: int) -> None:
+def show_samples(args: GDCConfig, target: Target, batch: Scored, step: int) -> None:
     if args.process_index or not args.num_completions_to_print:
         return
     shown = batch.spaced(args.num_completions_to_print)

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ebm.proposal import Sampler
+from ..ebm.records import Completions, total
+from ..ebm.target import Target
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..lm.weights import Snapshot
 from ..maths.importance import Weighted, normalised
-from ..target.evaluation import goals, sample_statistics
-from ..target.proposal import Sampler
-from ..target.rollout import Rollout, total
-from ..target.target import Target
+from ..measuring.evaluation import goals, sample_statistics
 from .objective import Objective
+from .rollout import Rollout
 from .state import Stateful, blend
 
 
@@ -48,10 +49,12 @@ class Engine(Stateful):
 
     def roll_out(self, prompts: list[Prompt], *seed: Any) -> Rollout:
         """This process's share of one sample per entry of `prompts`, ready to weigh."""
-        sampler, rows = self.sampler, self.target.world.share(len(prompts))
+        sampler, rows = self.sampler, self.policy.world.share(len(prompts))
         on_policy = sampler.draws_from(self.policy)
         uniforms = self.policy.uniforms(len(prompts), *seed)[rows]
-        batch = self.target.sample(prompts[rows], sampler, uniforms, slopes=on_policy and self.policy.exact)
+        drawn = sampler.sample(prompts[rows], uniforms, slopes=on_policy and self.policy.exact)
+        scored = self.target.with_scores(Completions(prompts[rows], drawn.ids, drawn.lengths))
+        batch = Rollout(**scored.columns(), log_q=drawn.log_probs, slopes=drawn.slopes)  # type: ignore[arg-type]
         offsets = self.policy.uniforms(len(prompts), *seed, "options")[rows, :, 0] if self.objective.guided else None
         return self.rescore(batch, on_policy, offsets)
 
@@ -72,7 +75,7 @@ class Engine(Stateful):
 
     def weigh(self, make: Callable[[], Rollout], step: int, steps: int) -> tuple[Rollout, Rollout, dict[str, float]]:
         """All processes' samples, this process's with their advantages, and figures to log."""
-        world, made = self.target.world, []
+        world, made = self.policy.world, []
 
         def work() -> Rollout:
             made.append(make())
@@ -105,7 +108,7 @@ class Engine(Stateful):
             if self.lead > 1e-3:
                 self.handed_over, self.lead = True, None
                 if self.lagged:
-                    with self.target.world.whole():
+                    with self.policy.world.whole():
                         self._copy = self.policy.frozen()
 
     @property
@@ -116,7 +119,7 @@ class Engine(Stateful):
     def lagged_weights(self, tensors: list[torch.Tensor] | None) -> None:
         self._copy = None
         if tensors is not None:
-            with self.target.world.whole():
+            with self.policy.world.whole():
                 snapshot = Snapshot(self.policy.network.model)
             snapshot.load(tensors)
             self._copy = self.policy.variant(weights=snapshot)

@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..ebm.records import total
+from ..ebm.target import Target
 from ..maths.divergences import Divergence, advantages, pseudo_reward
 from ..maths.groups import index_of
-from ..target.rollout import Rollout, total
-from ..target.target import Target
 from .credit import Credit
 from .normaliser import WINDOW, Normaliser
+from .rollout import Rollout
 from .state import Stateful, blend
 from .steering import MomentCorrection, Sharpening
 

@@ -9,11 +9,11 @@ import torch
 from peft import load_peft_weights, set_peft_model_state_dict
 
 from .._trl import BaseTrainer
+from ..ebm.saving import write_text
+from ..ebm.target import Target
 from ..lm.export import merged_model
 from ..lm.model import LanguageModel
-from ..target.evaluation import Evaluation
-from ..target.saving import write_text
-from ..target.target import Target
+from ..measuring.evaluation import Evaluation
 from . import checkpoints
 from .card import model_card
 from .data import PromptStream
@@ -65,7 +65,7 @@ class PersistentTrainer(BaseTrainer):
                     ):
                         part.save_pretrained(draft)
 
-        self.target.world.run_models(write)
+        self.policy.world.run_models(write)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`, after an evaluation for the card if the last is out of date."""
@@ -118,7 +118,7 @@ class PersistentTrainer(BaseTrainer):
         args = self.args
         trained = sum(p.numel() * p.element_size() for p in self.model.parameters() if p.requires_grad)
         needed = 0 if args.save_strategy == "no" else trained * (1 if args.save_only_model else 4)
-        self.target.world.gather(lambda: require_room(args.output_dir, needed) if args.should_save else None)
+        self.policy.world.gather(lambda: require_room(args.output_dir, needed) if args.should_save else None)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         args = self.args
@@ -128,8 +128,8 @@ class PersistentTrainer(BaseTrainer):
         with naming_a_full_disk(args.output_dir) if args.should_save else nullcontext():
             if args.should_save and args.push_to_hub:
                 self.target.save_pretrained(args.output_dir)
-            self.target.world.gather(lambda: checkpoints.disown(folder) if args.should_save else None)
-            self.target.world.gather(
+            self.policy.world.gather(lambda: checkpoints.disown(folder) if args.should_save else None)
+            self.policy.world.gather(
                 lambda: checkpoints.save(folder, self.supervisor, args.process_index) if mine else None
             )
             super()._save_checkpoint(model, trial)

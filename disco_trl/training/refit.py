@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
+from ..ebm.fitting import Fitter
+from ..ebm.target import Target
 from ..lm.prompts import Prompt
 from ..maths.groups import group_mean, index_of
-from ..target.fitting import Fitter
-from ..target.rollout import Rollout
-from ..target.target import Target
+from .rollout import Rollout
 from .state import Stateful
 
 _MOST_SAMPLES, _ENOUGH_ESS = 16_384, 1000
@@ -51,7 +51,8 @@ class Refit(Stateful):
         for group, verdict in (fitter.judge(pool) if len(pool) else {}).items():
             earlier = target.report.groups[group]
             if verdict.fit and not verdict.problem and verdict.fit.ess > 2 * earlier.ess:
-                target.report.groups[group], changed = replace(verdict.fit, base=earlier.base), True
+                target.report = target.report.with_groups({group: replace(verdict.fit, base=earlier.base)})
+                changed = True
         return changed
 
     def _rebuilt(self, labels: list[tuple[str, str]], **tensors: torch.Tensor) -> Rollout:

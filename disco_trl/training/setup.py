@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from ..ebm.declaration import named_rewards
+from ..ebm.proposal import sibling
+from ..ebm.target import Target
 from ..lm.checks import Precision, choose_shortcuts
 from ..lm.identity import identify
 from ..lm.loading import add_adapter, is_movable, load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.weights import OtherAdapter
+from ..lm.world import World
 from ..maths.divergences import Divergence
 from ..scorers.token_reward import TokenReward
-from ..target.declaration import named_rewards
-from ..target.proposal import sibling
-from ..target.target import Target
-from ..target.world import World
 from .config import GDCConfig
 from .sharding import is_sharded, whole
 
@@ -152,7 +152,7 @@ def build_target(
         beta=args.beta,
     )
     separate = [] if ref_model is None else [reference.network.model]
-    target.world = world_of(trainer.accelerator, lambda: [trainer.model_wrapped, *separate])
+    policy.world = reference.world = world_of(trainer.accelerator, lambda: [trainer.model_wrapped, *separate])
     return policy, target
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..ebm.target import Target
 from ..maths.groups import group_sum, index_of
-from ..target.rollout import Rollout
-from ..target.target import Target
+from .rollout import Rollout
 from .state import Stateful, blend
 
 # In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..lm.model import LanguageModel
-from ..target.rollout import Rollout
-from ..target.world import World
+from ..lm.world import World
+from .rollout import Rollout
 from .state import Stateful
 
 _PROBE_TOKENS, _EVERY, _SEARCH_STEPS = 192, 6, 6

@@ -4,10 +4,10 @@ import math
 import warnings
 from typing import Any
 
-from ..target.rollout import Rollout
 from .config import GDCConfig
 from .engine import Engine
 from .refit import Refit
+from .rollout import Rollout
 from .state import Stateful
 from .step_size import StepSize, scale_rate
 from .warm_start import forget
@@ -25,7 +25,7 @@ class Supervisor(Stateful):
     def __init__(self, engine: Engine, args: GDCConfig, find_rate: bool, can_restore: bool) -> None:
         self.engine, self.args, self.find_rate, self.can_restore = engine, args, find_rate, can_restore
         self.step_size = StepSize(
-            engine.policy, engine.target.world, args.step_kl or _LONGEST, args.learning_rate or 0.0
+            engine.policy, engine.policy.world, args.step_kl or _LONGEST, args.learning_rate or 0.0
         )
         self.watch, self.refit = Watch(engine.target), Refit(engine.target)
         self.should_stop, self._damping, self._cooled = False, 1.0, 0
@@ -77,7 +77,7 @@ class Supervisor(Stateful):
     def after_update(self, optimizer: Any, scheduler: Any) -> dict[str, float]:
         scale_rate(optimizer, scheduler, 1 / self._damping)
         self._damping = 1.0
-        if self.watch.good and not all(self.engine.target.world.gather(lambda: all_finite(self._parameters))):
+        if self.watch.good and not all(self.engine.policy.world.gather(lambda: all_finite(self._parameters))):
             optimizer.state.clear()
             self._recover("The policy was diverging: an update made its weights non-finite.", optimizer, scheduler)
         factor, moved = self.step_size.after() or (1.0, None)

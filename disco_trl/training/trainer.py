@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,19 +12,20 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
 from .._trl import identity
-from ..target.evaluation import PER_PROMPT, draw_many, evaluate, spread_over
-from ..target.fitting import FIT_SAMPLES, Fitter
-from ..target.proposal import Sampler, as_sampler
-from ..target.qrs import QRS, Samples
-from ..target.report import FitReport
-from ..target.rollout import Rollout
+from ..ebm.fit import FitReport
+from ..ebm.fitting import FIT_SAMPLES, Fitter
+from ..ebm.proposal import Sampler, as_sampler
+from ..ebm.records import Drawn
+from ..sampling.qrs import Samples
 from . import checkpoints
+from .assessing import Assessor
 from .config import GDCConfig
 from .data import Schedule
 from .display import show_samples
 from .engine import Engine
 from .objective import Objective
 from .persistence import PersistentTrainer
+from .rollout import Rollout
 from .setup import build_target, choose_divergence, load_policy, with_aliases
 from .supervisor import Supervisor
 from .update import Progress, Updater, minibatches
@@ -118,14 +118,14 @@ class DistributionalTrainer(PersistentTrainer):
         find_rate = args.auto_learning_rate and optimizers[0] is None
         self.supervisor = Supervisor(self.engine, args, find_rate, can_restore=not self.is_deepspeed_enabled)
         self.updater = Updater(
-            self.policy, self.accelerator, self.target.world, args.per_device_train_batch_size, args.epsilon
+            self.policy, self.accelerator, self.policy.world, args.per_device_train_batch_size, args.epsilon
         )
 
         self.fit_samples_drawn = 0
         self._figures: dict[str, list[float]] = defaultdict(list)
-        self._pool: Rollout | None = None
+        self._pool: Drawn | None = None
         self._last_batch: Rollout | None = None
-        self._base_samples: tuple[list[str], Rollout] | None = None
+        self.assessor = Assessor(self.target, self.policy, args, train_dataset, self._fit)
         self.target.scorer_extras = {
             "trainer_state": self.state,
             "log_metric": lambda name, value: self._record({name: float(value)}),
@@ -196,22 +196,7 @@ class DistributionalTrainer(PersistentTrainer):
         if isinstance(dataset, Mapping):
             parts = [self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in dataset.items()]
             return {name: value for part in parts for name, value in part.items()}
-        distinct = args.eval_samples // PER_PROMPT if dataset is None else 10**9
-        prompts, sampled = spread_over(
-            target, self.train_dataset if dataset is None else dataset, args.eval_samples, distinct
-        )
-        self._fit_for(prompts)
-        keys = [prompt.key for prompt in prompts]
-        if self._base_samples is None or self._base_samples[0] != keys:
-            self._base_samples = keys, draw_many(target, prompts, Sampler(target.reference), args.seed, "base")
-        self.evaluation = evaluate(target, self.policy, self._base_samples[1], sampled, args.seed + step)
-        self.evaluated_at = step
-        if not self.evaluation.figures["trusted"]:
-            warnings.warn(
-                f"With {self.evaluation.figures['ess_per_prompt']:.1f} effective samples per prompt, KL(p‖π), TVD and "
-                "log Z are too biased to trust. The moments and KL(π‖a) are sound. Raise eval_samples.",
-                stacklevel=2,
-            )
+        self.evaluation, self.evaluated_at = self.assessor.evaluate(dataset, step), step
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.evaluation.metrics().items()}
         show_samples(args, target, self.evaluation.samples, step)
         self.log(dict(metrics))
@@ -236,31 +221,22 @@ class DistributionalTrainer(PersistentTrainer):
                 raise ValueError(
                     "The training prompts are a stream, which may never end. Pass the prompts to complete."
                 )
-        self._fit_for(prompts, precise=True)
-        return QRS(self.target, Sampler(self.policy)).sample(n, prompts, acceptance_rate, max_tvd, **options)
+        return self.assessor.sampler(prompts).sample(n, prompts, acceptance_rate, max_tvd, **options)
 
     def generate_completions(self, sampling: bool = False) -> None:
         """Print the policy's completions of a few evaluation prompts, with their scores."""
         dataset = self.train_dataset if self.eval_dataset is None else self.eval_dataset
         count, step = max(1, self.args.num_completions_to_print), self.state.global_step
-        prompts, _ = spread_over(self.target, dataset, count, count)
-        batch = self.target.draw(prompts[:count], Sampler(self.policy), self.args.seed, "shown", step)
-        show_samples(self.args, self.target, batch, step)
+        show_samples(self.args, self.target, self.assessor.examples(dataset, count, step), step)
 
-    def _fit(self, prompts: Any, adapt: Any = None, precise: bool = False) -> None:
+    def _fit(self, prompts: Any, adapt: Any = None) -> None:
         """Fit the groups that have no λ yet. A rough λ is enough for those that training will refit."""
         args, target = self.args, self.target
         if not target.report.groups or args.moments_by is not None:
-            size = args.fit_samples or (None if precise else FIT_SAMPLES)
-            fitter = Fitter(target, size, args.max_fit_samples, args.seed)
+            fitter = Fitter(target, args.fit_samples or FIT_SAMPLES, args.max_fit_samples, args.seed)
             pool = fitter.fit(prompts, self._fit_sampler, adapt)
             self._pool, self.fit_samples_drawn = self._pool or pool, self.fit_samples_drawn + fitter.drawn
             self.engine.objective.check()
-
-    def _fit_for(self, prompts: Any, precise: bool = False) -> None:
-        if self.target.declaration.moments:
-            self._fit(prompts if self.target.report.groups else self.train_dataset, precise=precise)
-            self._fit(prompts, precise=precise)
 
     def _begin(self) -> None:
         """Fit and warm-start. This runs once Accelerate has prepared the model and the optimizer."""
@@ -274,15 +250,17 @@ class DistributionalTrainer(PersistentTrainer):
         if objective.reverse and not target.declaration.moments:
             return
 
-        def adapt(pool: Rollout) -> Sampler:
-            warm_start(target, self.updater, self.optimizer, pool, objective.credit, args.max_grad_norm)
+        def adapt(pool: Drawn) -> Sampler:
+            warm_start(
+                target, self.updater, self.optimizer, Rollout(**pool.columns()), objective.credit, args.max_grad_norm
+            )
             return Sampler(self.policy)
 
         self._fit(self.train_dataset, adapt if args.warm_start else None)
         self.supervisor.calibrate()
         pool, self._pool = self._pool, None
         if pool is not None and not objective.reverse:
-            objective.credit.study(pool)
+            objective.credit.study(Rollout(**pool.columns()))
             if args.warm_start and starts_slowly(target, self.schedule.samples):
                 adapt(pool)
 

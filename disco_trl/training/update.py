@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..lm.model import LanguageModel
-from ..target.rollout import Rollout
-from ..target.world import World
+from ..lm.world import World
+from .rollout import Rollout
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._trl import vllm_generation
+from ..ebm.proposal import Sampler
 from ..lm.decoding import Decoded
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import Prompt
-from ..target.proposal import Sampler
+from ..lm.texts import completion_ids
 from .config import GDCConfig
 
 
@@ -61,7 +62,7 @@ class EngineSampler(Sampler):
         _, completions, log_probs, *_ = self.engine.generate([list(prompt.ids) for prompt in prompts], None, 1)
         if log_probs is None or any(entry[0] is None for row in log_probs for entry in row):
             raise ValueError("vLLM returned no log-probability for some sampled token, so its weight is unknown.")
-        ids, lengths = padded([self.lm.completion_ids(row) for row in completions], self.lm.max_new_tokens)
+        ids, lengths = padded([completion_ids(self.lm, row) for row in completions], self.lm.max_new_tokens)
         log_q = torch.zeros(ids.shape)
         log_q[torch.arange(ids.shape[1]) < lengths[:, None]] = torch.tensor([e[0] for row in log_probs for e in row])
         return Decoded(ids, lengths, log_q, None)

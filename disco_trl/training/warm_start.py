@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ebm.records import total
+from ..ebm.target import Target
 from ..maths.importance import normalised
-from ..target.rollout import Rollout, total
-from ..target.target import Target
 from .credit import Credit
+from .rollout import Rollout
 from .step_size import StepSize
 from .update import Updater
 

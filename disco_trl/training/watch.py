@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ebm.records import total
+from ..ebm.target import Target
 from ..maths.importance import Weighted, mean
-from ..target.rollout import Rollout, total
-from ..target.target import Target
+from .rollout import Rollout
 from .state import Stateful, blend
 
 _SNAPSHOT_EVERY, _WINDOW = 8, 16

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..ebm.drawing import draw_many
+from ..ebm.proposal import as_sampler
+from ..ebm.records import Drawn
+from ..ebm.tables import Table
+from ..ebm.target import Target
 from ..lm.prompts import Prompt, as_rows
 from ..maths.importance import effective_size
 from ..maths.qrs import Curve, WeightPool
 from ..scorers.calling import text_of
-from .evaluation import draw_many
-from .proposal import as_sampler
-from .rollout import Rollout
-from .tables import Table
-from .target import Target
 
 _PROMPTS_AT_ONCE, _ROUND, _CURVE_POINTS = 16, 512, 12
 # Weights at or above κ that a calibration pool needs before its TVD means anything, and how far it may grow.
@@ -171,7 +171,7 @@ class QRS:
         table, curves, generator = Table(), Table(), np.random.default_rng(seed)
         rows = as_rows(prompts)
         wanted = n * len(rows) if isinstance(rows, list) or hasattr(rows, "num_rows") else None
-        with tqdm(desc="Accepted", total=wanted, delay=2, disable=self.target.world.rank > 0) as bar:
+        with tqdm(desc="Accepted", total=wanted, delay=2, disable=self.sampler.lm.world.rank > 0) as bar:
             for jobs in self._jobs(rows):
                 curves += self._calibrate(jobs, *rule, seed)
                 while active := [job for job in jobs if job.accepted < n and job.drawn < budget]:
@@ -192,12 +192,12 @@ class QRS:
         """Set each job's κ, and return the curves."""
         target, curves = self.target, Table()
         on_base = rate is None and self.sampler.draws_from(target.reference) and not target.declaration.rewards
-        batches: dict[int, Rollout] = {}
+        batches: dict[int, Drawn] = {}
         while jobs:
             sizes = [len(batches[job.index]) if job.index in batches else size for job in jobs]
             unsettled = []
             for job, new in zip(jobs, self._draw(jobs, sizes, seed, "calibrate", sizes[0], len(batches)), strict=True):
-                batch = batches[job.index] = Rollout.join([batches.get(job.index), new])
+                batch = batches[job.index] = Drawn.join([batches.get(job.index), new])
                 values, pool = target.values(batch, target.steered), self._pool(batch)
                 exact = on_base and tvd is None and bool(((values == 0) | (values == 1)).all())
                 if exact:
@@ -226,17 +226,17 @@ class QRS:
             encoded = self.target.reference.encode(row for _, row in block)
             yield [_Job(i, p, {"prompt": text_of(p.content)}) for (i, _), p in zip(block, encoded, strict=True)]
 
-    def _draw(self, jobs: list[_Job], sizes: list[int], *seed: Any) -> list[Rollout]:
+    def _draw(self, jobs: list[_Job], sizes: list[int], *seed: Any) -> list[Drawn]:
         prompts = [job.prompt for job, size in zip(jobs, sizes, strict=True) for _ in range(size)]
-        batch = draw_many(self.target, prompts, self.sampler, *seed, jobs[0].index, jobs[0].drawn, measuring=False)
+        batch = draw_many(self.target, prompts, self.sampler, *seed, jobs[0].index, jobs[0].drawn)
         return [batch[rows] for rows in torch.arange(len(batch)).split(sizes)]
 
-    def _pool(self, batch: Rollout) -> WeightPool | None:
+    def _pool(self, batch: Drawn) -> WeightPool | None:
         log_weights, names = self.target.log_weights(batch), self.target.declaration.features
         features = {f"moment/{name}": column.numpy() for name, column in zip(names, batch.features.T, strict=True)}
         return WeightPool(log_weights.numpy(), features) if log_weights.isfinite().any() else None
 
-    def _samples(self, job: _Job, batch: Rollout) -> list[Sample]:
+    def _samples(self, job: _Job, batch: Drawn) -> list[Sample]:
         names = self.target.declaration.features
         return [
             Sample(job.index, job.prompt.content, completion, ids, dict(zip(names, values, strict=True)))
@@ -260,7 +260,7 @@ class QRS:
         self.diagnostics = {**means, **totals, "exact": exact, "stopped": stopped, "per_prompt": table, "curve": curves}
 
     def _seed(self, seed: int | None) -> int:
-        return self.target.world.gather(lambda: int(torch.randint(2**31, ())))[0] if seed is None else seed
+        return self.sampler.lm.world.gather(lambda: int(torch.randint(2**31, ())))[0] if seed is None else seed
 
 
 def _next_round(job: _Job, n: int, sharing: int) -> int:

@@ -106,4 +106,5 @@ def sibling(model: Any, like: LanguageModel, **checks: Any) -> LanguageModel:
             "tokens cannot be compared. Use a model of the same family."
         )
     choose_shortcuts(lm, **checks)
+    lm.world = like.world
     return lm

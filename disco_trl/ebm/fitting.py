@@ -16,9 +16,10 @@ from ..maths.groups import index_of, members
 from ..maths.importance import Weighted, effective_size
 from ..scorers.calling import text_of
 from .declaration import describe
+from .drawing import draw_many
+from .fit import GroupFit
 from .proposal import Sampler
-from .report import GroupFit
-from .rollout import Rollout, total
+from .records import Drawn, total
 from .selection import select_prompts
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Fitter:
         self.target, self.num_samples, self.max_samples, self.seed = target, num_samples, max_samples, seed
         self.drawn, self.sampled_prompts = 0, False
 
-    def fit(self, prompts: Any, sampler: Sampler, adapt: Callable[[Rollout], Sampler] | None = None) -> Rollout | None:
+    def fit(self, prompts: Any, sampler: Sampler, adapt: Callable[[Drawn], Sampler] | None = None) -> Drawn | None:
         """Returns the last pool. `adapt` turns a thin pool into a better proposal for the next stage."""
         target = self.target
         # More samples of the same prompts would not reduce the error that comes from their choice.
@@ -78,12 +79,14 @@ class Fitter:
         pool, stage = None, 0
         try:
             while wanted:
-                new = target.draw_in_blocks(wanted, sampler, self.seed, "fit", label="Fitting", first=self.drawn)
-                pool, self.drawn = Rollout.join([pool, new]), self.drawn + len(new)
+                new = draw_many(target, wanted, sampler, self.seed, "fit", first=self.drawn)
+                pool, self.drawn = Drawn.join([pool, new]), self.drawn + len(new)
                 self._pin(pool)
                 verdicts = self.judge(pool, sampler.draws_from(target.reference))
                 self._refuse(verdicts, only_hopeless=True)
-                target.report.groups = {**known, **{group: v.fit for group, v in verdicts.items() if v.fit}}
+                target.report = replace(
+                    target.report, groups={**known, **{group: v.fit for group, v in verdicts.items() if v.fit}}
+                )
                 wanted = self._more(pool, verdicts, lenient=adapt is not None and len(pool) >= 4 * len(first))
                 stuck = [v for v in verdicts.values() if v.problem]
                 if adapt and stuck and stage < _STAGES and all(v.fit for v in verdicts.values()) and _rare(stuck):
@@ -92,24 +95,24 @@ class Fitter:
                     break
             self._refuse(verdicts, only_hopeless=False)
         except BaseException:
-            target.report.groups = known
+            target.report = replace(target.report, groups=known)
             raise
         self._warn(verdicts, refits=adapt is not None)
         return pool
 
-    def judge(self, pool: Rollout, from_base: bool = False) -> dict[str, Verdict]:
+    def judge(self, pool: Drawn, from_base: bool = False) -> dict[str, Verdict]:
         """Fit each group of a pool whose samples have log a and log q."""
         index, groups = index_of(map(self.target.group_of, pool.prompts))
         return {group: self._judge(pool[rows], from_base) for group, rows in zip(groups, members(index), strict=True)}
 
-    def _pin(self, pool: Rollout) -> None:
+    def _pin(self, pool: Drawn) -> None:
         target = self.target
         for name in [] if target.report.groups else target.steered:
             values, (low, high) = target.values(pool, [name]), target.declaration.moments[name]
             if ((values == 0) | (values == 1)).all() and (low == 1 or high == 0):
-                target.pinned[name] = float(low == 1)
+                target.report = replace(target.report, pinned={**target.report.pinned, name: float(low == 1)})
 
-    def _judge(self, pool: Rollout, from_base: bool) -> Verdict:
+    def _judge(self, pool: Drawn, from_base: bool) -> Verdict:
         target, names, group = self.target, self.target.steered, pool.group
         log_weights, features = target.log_weights(pool, tilted=False), target.values(pool, names)
         if log_weights.isneginf().all():
@@ -147,7 +150,7 @@ class Fitter:
         )
         return Verdict(fit, problem, hopeless, support, tuple(sorted(barren)))
 
-    def _more(self, pool: Rollout, verdicts: dict[str, Verdict], lenient: bool) -> list[Prompt]:
+    def _more(self, pool: Drawn, verdicts: dict[str, Verdict], lenient: bool) -> list[Prompt]:
         """As many samples again for thin groups, and for prompts where nothing passed. A trainer refits later."""
         needed = WORKABLE_ESS if lenient or not self.target.steered else GOOD_ESS
         thin = {group for group, verdict in verdicts.items() if verdict.problem or verdict.support < needed}

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from transformers.utils import cached_file
 from ..lm.identity import check_identity, identify
 from ..lm.loading import load_model
 from ..scorers.base import to_dict
-from .report import FitReport, GroupFit
+from .fit import FitReport
 
 if TYPE_CHECKING:
     from .target import Target
@@ -24,7 +23,6 @@ _REQUIRED = {
     "base_model": "name revision quantization float32 fingerprint",
     "declaration": "features moments constraints moments_by reward_funcs reward_weights beta temperature "
     "max_completion_length eos_token_id max_prompt_length chat_template_kwargs",
-    "pinned": "",
 }
 
 
@@ -54,8 +52,7 @@ def save(target: "Target", folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "base_model": identify(target.reference),
         "declaration": declared(target),
-        "pinned": target.pinned,
-        "fit": {group: asdict(fit) for group, fit in target.report.groups.items()},
+        **target.report.to_plain(),
     }
     write_text(folder / FILE_NAME, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
 
@@ -87,7 +84,7 @@ def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
         for part, keys in _REQUIRED.items():
             if missing := set(keys.split()) - record[part].keys():
                 raise KeyError(*sorted(missing))
-        record["report"] = FitReport({group: GroupFit(**fit) for group, fit in record["fit"].items()})
+        record["report"] = FitReport.from_plain(record)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is truncated or is not a saved target ({type(error).__name__}: {error}).") from error
     return record
@@ -95,7 +92,7 @@ def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
 
 def restore_fit(target: "Target", record: Mapping[str, Any]) -> None:
     check_identity(target.reference, record["base_model"])
-    target.pinned, target.report = dict(record["pinned"]), record["report"]
+    target.report = record["report"]
 
 
 def restore_same(target: "Target", folder: str | Path) -> None:

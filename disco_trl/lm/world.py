@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from ..lm.model import LanguageModel
-from ..lm.prompts import Ids
+from .prompts import Ids
+
+if TYPE_CHECKING:
+    from .model import LanguageModel
 
 Result = TypeVar("Result")
 
@@ -46,7 +48,7 @@ class World:
         with self.whole():
             return self.gather(work)
 
-    def score(self, lm: LanguageModel, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
+    def score(self, lm: "LanguageModel", prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
         """`lm.score` of sequences that every process holds, each scoring its share."""
         rows = self.share(len(prompts))
         return torch.cat(self.run_models(lambda: lm.score(prompts[rows], ids[rows], lengths[rows])))

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..ebm.corpus import corpus_features, corpus_rows
+from ..ebm.drawing import draw_many
+from ..ebm.proposal import Sampler
+from ..ebm.selection import STREAM_ROWS
+from ..ebm.tables import Table
+from ..ebm.target import Target
 from ..maths.dual import Pool, solve
 from ..maths.feasibility import find_conflict
 from ..maths.importance import Estimate, Weighted, interval, mean
-from .corpus import corpus_features, corpus_rows
-from .evaluation import draw_many, spread_over
-from .proposal import Sampler
-from .selection import STREAM_ROWS
-from .tables import Table
-from .target import Target
+from .evaluation import spread_over
 
 
 def measure_moments(corpus: Any, features: Mapping[str, Any], model: Any, **settings: Any) -> Table:
@@ -66,7 +67,7 @@ def descriptive_gap(
     rows = [prompt for prompt, _ in islice(corpus_rows(corpus), STREAM_ROWS)]
     prompted = any(row["prompt"] for row in rows)
     prompts, sampled = spread_over(target, rows if prompted else None, num_samples, num_samples // 128, seed)
-    pool = draw_many(target, prompts, Sampler(target.reference), seed)
+    pool = draw_many(target, prompts, Sampler(target.reference), seed, measuring=True)
 
     def closed(columns: list[int]) -> Estimate | None:
         values, goal = pool.features[:, columns], measured[:, columns].mean(0).numpy()

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .evaluation import PER_PROMPT, Evaluation, describe_samples, draw_many, evaluate, spread_over
-from .proposal import Sampler, sibling
-from .tables import Table
-from .target import Target
+from ..ebm.drawing import draw_many
+from ..ebm.proposal import Sampler, sibling
+from ..ebm.tables import Table
+from ..ebm.target import Target
+from .evaluation import PER_PROMPT, Evaluation, describe_samples, evaluate, spread_over
 
 
 def audit(
@@ -57,11 +58,14 @@ def _evaluations(
         for label, model in models.items():
             own = Target(model, **declared)
             prompts, sampled = spread_over(own, dataset, samples, samples, seed)
-            yield label, describe_samples(own, draw_many(own, prompts, Sampler(own.reference), seed), sampled)
+            yield (
+                label,
+                describe_samples(own, draw_many(own, prompts, Sampler(own.reference), seed, measuring=True), sampled),
+            )
         return
     target.require_fit()
     prompts, sampled = spread_over(target, dataset, samples, samples // PER_PROMPT, seed)
-    base = draw_many(target, prompts, Sampler(target.reference), seed, "base")
+    base = draw_many(target, prompts, Sampler(target.reference), seed, "base", measuring=True)
     for label, model in models.items():
         yield label, evaluate(target, sibling(model, target.reference), base, sampled, seed)
 

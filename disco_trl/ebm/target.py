@@ -9,25 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..lm.checks import choose_shortcuts
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import Prompt, as_rows
-from ..maths.groups import index_of, members
+from ..lm.texts import completion_ids
+from ..maths.groups import index_of
 from ..scorers.base import suggestion
 from ..scorers.calling import call_scorers, require_binary, text_of
 from . import saving
 from .corpus import corpus_features
 from .declaration import declare
+from .fit import FitReport
 from .fitting import MAX_FIT_SAMPLES, Fitter
 from .proposal import Sampler, as_sampler
-from .report import FitReport
-from .rollout import Rollout, total
-from .world import World
-
-_BLOCK = 2048
+from .records import Completions, Drawn, Scored, total
+from .scoring import scorer_columns
 
 
 class Target:
@@ -96,9 +94,6 @@ class Target:
             )
             choose_shortcuts(model)
         self.reference: LanguageModel = model
-        self.world = World()
-        # Moments of 0 or 1 that the fit found to be on binary features, which makes them constraints.
-        self.pinned: dict[str, float] = {}
         self.report = FitReport()
         # Keywords for scorers that are not per sample, such as `trainer_state`.
         self.scorer_extras: dict[str, Any] = {}
@@ -161,7 +156,7 @@ class Target:
         batch = self.given(prompts, completions)
         stops = torch.isin(batch.ids, torch.tensor(self.reference.stop_ids, dtype=torch.long)) & batch.mask
         impossible = stops.sum(1) > stops.gather(1, batch.lengths[:, None] - 1)[:, 0]
-        return (total(self.with_reference(batch).log_a) + self.score(batch)).masked_fill(impossible, -math.inf)
+        return (total(self.reference.score(*batch.sequences)) + self.score(batch)).masked_fill(impossible, -math.inf)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write `target.json`."""
@@ -191,12 +186,14 @@ class Target:
     def steered(self) -> list[str]:
         """The features that have a λ."""
         declared = self.declaration
-        return [name for name in declared.moments if name not in self.pinned and name not in declared.constraints]
+        return [
+            name for name in declared.moments if name not in self.report.pinned and name not in declared.constraints
+        ]
 
     @property
     def required(self) -> dict[str, float]:
         """The value that b demands of each constrained feature."""
-        return {**dict.fromkeys(self.declaration.constraints, 1.0), **self.pinned}
+        return {**dict.fromkeys(self.declaration.constraints, 1.0), **self.report.pinned}
 
     @property
     def bounds(self) -> np.ndarray:
@@ -219,102 +216,38 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
-    def draw(
-        self, prompts: list[Prompt], sampler: Sampler, *seed: Any, weigh_failed: bool = False, stratified: bool = False
-    ) -> Rollout:
-        """One scored sample per entry of `prompts`, from all processes. Only those that pass need log a.
-
-        If `stratified`, each prompt's uniforms are a Latin hypercube. Every sample is still exact, and means are less
-        noisy than their standard errors say, but the samples are no longer independent.
-        """
-        rows = self.world.share(len(prompts))
-        uniforms = self.reference.uniforms(len(prompts), *seed)
-        if stratified:
-            ranks = self.reference.uniforms(len(prompts), *seed, "strata")
-            for own in members(index_of(prompt.key for prompt in prompts)[0]):
-                uniforms[own] = (ranks[own].argsort(0) + uniforms[own]) / len(own)
-        uniforms = uniforms[rows]
-
-        def work() -> Rollout | None:
-            if not len(uniforms):
-                return None
-            batch = self.sample(prompts[rows], sampler, uniforms)
-            if sampler.draws_from(self.reference):
-                return replace(batch, log_a=batch.log_q)
-            return self.with_reference(batch, None if weigh_failed else self.passes(batch))
-
-        return Rollout.join(self.world.run_models(work))
-
-    def draw_in_blocks(
-        self,
-        prompts: list[Prompt],
-        sampler: Sampler,
-        *seed: Any,
-        label: str = "Sampling",
-        first: int = 0,
-        **options: bool,
-    ) -> Rollout:
-        """`draw`, with progress. Each block's seed ends with its first sample's number, counted from `first`."""
-        parts = []
-        with tqdm(desc=label, total=len(prompts), delay=5, leave=False, disable=self.world.rank > 0) as bar:
-            for start in range(0, len(prompts), _BLOCK):
-                parts.append(self.draw(prompts[start : start + _BLOCK], sampler, *seed, first + start, **options))
-                bar.update(len(parts[-1]))
-        return Rollout.join(parts)
-
-    def sample(self, prompts: list[Prompt], sampler: Sampler, uniforms: Tensor, slopes: bool = False) -> Rollout:
-        """This process's samples, with their features and rewards."""
-        drawn = sampler.sample(prompts, uniforms, slopes)
-        batch = Rollout(prompts, drawn.ids, drawn.lengths, drawn.log_probs)
-        return replace(self.with_scores(batch), slopes=drawn.slopes)  # type: ignore[arg-type]
-
-    def given(self, prompts: Any, completions: Iterable[Any]) -> Rollout:
+    def given(self, prompts: Any, completions: Iterable[Any]) -> Scored:
         """Completions from elsewhere, with their features and rewards."""
         lm = self.reference
-        rows = [lm.completion_ids(completion) for completion in completions]
+        rows = [completion_ids(lm, completion) for completion in completions]
         encoded = lm.encode(as_rows(prompts))
         if not rows or len(encoded) not in (1, len(rows)):
             raise ValueError(f"There are {len(encoded)} prompts for {len(rows)} completions.")
-        return self.with_scores(Rollout(encoded * (len(rows) // len(encoded)), *padded(rows, lm.max_new_tokens)))
+        return self.with_scores(Completions(encoded * (len(rows) // len(encoded)), *padded(rows, lm.max_new_tokens)))
 
-    def with_scores(self, batch: Rollout) -> Rollout:
-        ids, declared = batch.completion_ids, self.declaration
-        contents = [prompt.content for prompt in batch.prompts]
-        completions = [
-            text if isinstance(content, str) else [{"role": "assistant", "content": text}]
-            for content, text in zip(contents, self.reference.texts(ids), strict=True)
-        ]
-        names = dict.fromkeys(name for prompt in batch.prompts for name in prompt.columns)
-        columns: dict[str, list] = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
-        columns.update(prompts=contents, completions=completions, completion_ids=ids)
-        columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
+    def with_scores(self, batch: Completions) -> Scored:
+        declared, columns = self.declaration, scorer_columns(self.reference, batch)
+        completions = columns["completions"]
         features = call_scorers(declared.features, columns, self.scorer_extras)
         for name in self.required:
-            values = features[name].clip(max=1) if self.pinned.get(name) == 0 else features[name]
+            values = features[name].clip(max=1) if self.report.pinned.get(name) == 0 else features[name]
             require_binary(name, values, completions, "a constraint, or a feature with a moment of 0 or 1,")
         rewards = call_scorers(declared.rewards, columns, self.scorer_extras)
-        phi, r = (torch.tensor(np.array([*v.values()]).reshape(-1, len(batch)).T) for v in (features, rewards))
-        return replace(batch, completions=completions, features=phi, rewards=r)
+        phi, r = (torch.tensor(np.array([*v.values()], float).reshape(-1, len(batch)).T) for v in (features, rewards))
+        return Scored(batch.prompts, batch.ids, batch.lengths, completions, phi, r)
 
-    def with_reference(self, batch: Rollout, rows: Tensor | None = None) -> Rollout:
-        """Add log a, for the masked rows only if `rows` is given."""
-        rows = torch.ones(len(batch), dtype=torch.bool) if rows is None else rows
-        log_a = torch.zeros(batch.ids.shape)
-        log_a[rows] = self.reference.score(*batch[rows].sequences)
-        return replace(batch, log_a=log_a)
-
-    def values(self, batch: Rollout, names: Sequence[str]) -> Tensor:
+    def values(self, batch: Scored, names: Sequence[str]) -> Tensor:
         return batch.features[:, [self.declaration.column(name) for name in names]]
 
-    def passes(self, batch: Rollout) -> Tensor:
+    def passes(self, batch: Scored) -> Tensor:
         """b, as a mask."""
         required = self.required
         return (self.values(batch, list(required)) == torch.tensor(list(required.values()))).all(1)
 
-    def reward(self, batch: Rollout) -> Tensor:
+    def reward(self, batch: Scored) -> Tensor:
         return batch.rewards @ torch.tensor(self.declaration.reward_weights, dtype=torch.float64)
 
-    def coefficients(self, batch: Rollout) -> Tensor:
+    def coefficients(self, batch: Scored) -> Tensor:
         """Each sample's λ, `(samples, steered)`."""
         index, groups = index_of(map(self.group_of, batch.prompts))
         return self.lambdas_of(groups)[index]
@@ -329,13 +262,13 @@ class Target:
         fits = [self.report.groups[group] for group in groups]
         return torch.tensor([[fit.lambdas[name] for name in self.steered] for fit in fits], dtype=torch.float64)
 
-    def score(self, batch: Rollout, tilted: bool = True) -> Tensor:
+    def score(self, batch: Scored, tilted: bool = True) -> Tensor:
         """log b + λ·φ + r/β; without λ·φ if not `tilted`."""
         score = self.reward(batch) / self.beta
         if tilted:
             score = score + (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
         return score.masked_fill(~self.passes(batch), -math.inf)
 
-    def log_weights(self, batch: Rollout, tilted: bool = True) -> Tensor:
+    def log_weights(self, batch: Drawn, tilted: bool = True) -> Tensor:
         """log P − log q."""
         return total(batch.log_a) - total(batch.log_q) + self.score(batch, tilted)

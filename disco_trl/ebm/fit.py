@@ -1,6 +1,7 @@
 """The result of fitting a target."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .tables import Table
@@ -28,11 +29,29 @@ class GroupFit:
     barren: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class FitReport:
-    """Fits by group. Without `moments_by` there is one, named `""`."""
+    """A target's whole fit.
 
-    groups: dict[str, GroupFit] = field(default_factory=dict)
+    Attributes:
+        groups: Fits by group. Without `moments_by` there is one, named `""`.
+        pinned: Moments of 0 or 1 that proved to be on binary features, which makes them constraints.
+    """
+
+    groups: Mapping[str, GroupFit] = field(default_factory=dict)
+    pinned: Mapping[str, float] = field(default_factory=dict)
+
+    def with_groups(self, groups: Mapping[str, GroupFit]) -> "FitReport":
+        """With these fits added, or in place of those of the same name."""
+        return replace(self, groups={**self.groups, **groups})
+
+    def to_plain(self) -> dict[str, Any]:
+        """The entries of a saved target that hold its fit."""
+        return {"pinned": dict(self.pinned), "fit": {group: asdict(fit) for group, fit in self.groups.items()}}
+
+    @classmethod
+    def from_plain(cls, record: Mapping[str, Any]) -> "FitReport":
+        return cls({group: GroupFit(**fit) for group, fit in record["fit"].items()}, dict(record["pinned"]))
 
     @property
     def lambdas(self) -> dict[str, Any]:

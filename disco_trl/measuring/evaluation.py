@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ebm.declaration import describe
+from ..ebm.drawing import draw_many
+from ..ebm.proposal import Sampler
+from ..ebm.records import Drawn, Scored, total
+from ..ebm.selection import select_prompts
+from ..ebm.tables import Table
+from ..ebm.target import Target
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..maths.groups import index_of, members
 from ..maths.importance import Estimate, Weighted, interval, mean
-from .declaration import describe
-from .proposal import Sampler
-from .rollout import Rollout, total
-from .selection import select_prompts
-from .tables import Table
-from .target import Target
 
 # Estimates under p are normalised per prompt, so they want this many samples of each.
 PER_PROMPT = 32
@@ -43,7 +44,7 @@ class Evaluation:
 
     target: Target
     estimates: dict[Quantity, Estimate]
-    samples: Rollout
+    samples: Drawn
     figures: dict[str, float] = field(default_factory=dict)
     # The base model on the same prompts.
     base: "Evaluation | None" = None
@@ -91,7 +92,7 @@ class Evaluation:
         return Table(rows + [{"quantity": name, "feature": "", "value": value} for name, value in self.figures.items()])
 
 
-def sample_statistics(target: Target, batch: Rollout, by_group: bool = True) -> dict[Quantity, tuple[Tensor, Any]]:
+def sample_statistics(target: Target, batch: Scored, by_group: bool = True) -> dict[Quantity, tuple[Tensor, Any]]:
     """The values whose mean describes the distribution that drew the batch, and the rows that they come from."""
     declared, passes, everyone = target.declaration, target.passes(batch), slice(None)
     found: dict[Quantity, tuple[Tensor, Any]] = {}
@@ -144,14 +145,7 @@ def spread_over(target: Target, dataset: Any, samples: int, distinct: int, seed:
     return [prompt for prompt in prompts for _ in range(math.ceil(samples / len(prompts)))], sampled
 
 
-def draw_many(
-    target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, measuring: bool = True
-) -> Rollout:
-    """For `measuring`, samples are stratified and all have log a."""
-    return target.draw_in_blocks(prompts, sampler, *seed, weigh_failed=measuring, stratified=measuring)
-
-
-def describe_samples(target: Target, batch: Rollout, sampled_prompts: bool) -> Evaluation:
+def describe_samples(target: Target, batch: Drawn, sampled_prompts: bool) -> Evaluation:
     """If the prompts are a sample of more, their choice is part of the error."""
     estimates = {
         quantity: mean(values, batch.group[rows] if sampled_prompts else None)
@@ -162,7 +156,7 @@ def describe_samples(target: Target, batch: Rollout, sampled_prompts: bool) -> E
     return Evaluation(target, estimates, batch)
 
 
-def evaluate(target: Target, policy: LanguageModel, base: Rollout, sampled_prompts: bool, seed: int) -> Evaluation:
+def evaluate(target: Target, policy: LanguageModel, base: Drawn, sampled_prompts: bool, seed: int) -> Evaluation:
     """Moments, divergences and ESS.
 
     The estimates under p use an equal mixture of π and a as proposal. Samples from π alone would miss the modes that
@@ -175,14 +169,14 @@ def evaluate(target: Target, policy: LanguageModel, base: Rollout, sampled_promp
         sampled_prompts: The prompts are a sample of more.
         seed: Fixes the policy's samples.
     """
-    own = draw_many(target, base.prompts, Sampler(policy), seed, "policy")
+    own = draw_many(target, base.prompts, Sampler(policy), seed, "policy", measuring=True)
     divergences = {"kl_pi_a": mean(total(own.log_q) - total(own.log_a), own.group if sampled_prompts else None)}
 
     passing = target.passes(base).nonzero()[:, 0]
     log_pi = base.log_a.clone()  # Samples that fail have no weight, whatever this holds for them.
-    log_pi[passing] = target.world.score(policy, *base[passing].sequences)
-    both = Rollout.join([replace(own, log_pi=own.log_q), replace(base, log_pi=log_pi)])
-    log_pi, log_a, score = total(both.log_pi), total(both.log_a), target.score(both)
+    log_pi[passing] = policy.world.score(policy, *base[passing].sequences)
+    both = Drawn.join([own, replace(base, log_q=log_pi)])
+    log_pi, log_a, score = total(both.log_q), total(both.log_a), target.score(both)
     log_mixture = torch.logaddexp(log_pi, log_a) - math.log(2)
     under_p = Weighted(log_a + score - log_mixture, both.group, sampled_prompts)
     if under_p.ess.any():

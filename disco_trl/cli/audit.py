@@ -1,0 +1,29 @@
+"""`disco-trl audit`."""
+
+from typing import Any
+
+from ..ebm.tables import Table
+from ..measuring.audit import audit as audit_models
+from . import declared
+from .options import Options
+from .shared import DECLARED, declared_target, emit, is_trained
+
+
+def audit(options: Options) -> int:
+    job, config = options.job, options.config
+    rewards, prompts = declared.resolve(options), declared.prompts(options, evaluation=True)
+    if job.check and not (config.moments or config.constraints):
+        raise ValueError("check needs a moment or a constraint to check.")
+    trained = is_trained(options)
+    names = job.models or [options.model.model_name_or_path, *[config.output_dir] * trained]
+    settings: dict[str, Any] = {name: getattr(config, name) for name in DECLARED} | {"reward_funcs": rewards}
+    settings["group_by"] = settings.pop("moments_by")
+    if trained and not job.models:
+        settings = {"target": declared_target(options, rewards, prompts)}
+    table = Table()
+    for name in names:
+        models = {name: declared.model(options, name)}
+        shared: dict[str, Any] = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
+        table += audit_models(models, prompts=prompts, **shared, **settings)
+    emit(options, {"audit": table})
+    return int(job.check and any(row.get("met") is False for row in table if row["model"] == names[-1]))

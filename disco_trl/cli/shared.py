@@ -1,0 +1,45 @@
+"""What several commands need."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..ebm import saving
+from ..ebm.tables import Table
+from ..ebm.target import Target
+from ..scorers.calling import printable
+from . import declared
+from .options import Options
+
+_SAMPLING = ("temperature", "max_completion_length", "eos_token_id", "max_prompt_length", "chat_template_kwargs")
+DECLARED = ("features", "moments", "constraints", "moments_by", "reward_weights", "beta", *_SAMPLING)
+
+
+def is_trained(options: Options) -> bool:
+    return Path(options.config.output_dir, saving.FILE_NAME).is_file()
+
+
+def declared_target(options: Options, rewards: list, prompts: Any) -> Target:
+    """The declared target, with the run's λ if there is a run, and fitted for any group that has none."""
+    config = options.config
+    target = Target(declared.model(options), reward_funcs=rewards, **{name: getattr(config, name) for name in DECLARED})
+    if is_trained(options):
+        saving.restore_same(target, config.output_dir)
+    target.cover(prompts, config.fit_samples, config.max_fit_samples, config.seed)
+    return target
+
+
+def emit(options: Options, results: dict[str, Any], stream: Any = None) -> None:
+    if options.config.process_index:
+        return
+    if options.job.json:
+        text = json.dumps(json.loads(json.dumps(results), parse_constant=lambda _: None))
+    else:
+        parts = (
+            f"{value}\n"
+            if isinstance(value, Table)
+            else f"{name}: {f'{value:.4g}' if isinstance(value, float) else value}"
+            for name, value in results.items()
+        )
+        text = printable("\n".join(parts))
+    print(text, file=stream or options.results, flush=True)

@@ -1,1 +1,0 @@
-"""The target distribution, and what can be done with it without training."""
