@@ -1,7 +1,11 @@
 """What scorers are given."""
 
-from ..lm.model import LanguageModel
-from ..lm.texts import texts_of
+from collections.abc import Iterable
+from typing import Any
+
+from ..lm.model import LanguageModel, padded
+from ..lm.prompts import as_rows
+from ..lm.texts import completion_ids, texts_of
 from .records import Completions
 
 
@@ -17,3 +21,14 @@ def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
     columns.update(prompts=contents, completions=completions, completion_ids=ids)
     columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
     return columns
+
+
+def given_completions(
+    lm: LanguageModel, prompts: Any, completions: Iterable[Any], truncate: bool = False
+) -> Completions:
+    """Text or ids from elsewhere, with one prompt each or one for all. `truncate` cuts them at the length cap."""
+    encoded, given = lm.encode(as_rows(prompts)), list(completions)
+    if not given or len(encoded) not in (1, len(given)):
+        raise ValueError(f"There are {len(encoded)} prompts for {len(given)} completions.")
+    rows = [completion_ids(lm, completion, truncate) for completion in given]
+    return Completions(encoded * (len(rows) // len(encoded)), *padded(rows, lm.max_new_tokens))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..scorers.models import embedding_rows
 from .prompts import Ids
 from .weights import is_four_bit
 
@@ -54,7 +55,7 @@ class Network:
         self.accepts = set(inspect.signature(self.base.forward).parameters)
         # transformers 5.27 renames `past_key_values`, and state-space models have their own name for it.
         self.cache_name = next((n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values")
-        self.vocabulary = self.base.get_input_embeddings().num_embeddings
+        self.vocabulary = embedding_rows(self.base)
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
         if self.context is not None and self.context <= 0:
             self.context = None

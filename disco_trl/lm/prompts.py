@@ -4,12 +4,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .model import LanguageModel
 
 Ids = tuple[int, ...]
 
 _NOT_COLUMNS = {"prompt", "input_ids", "attention_mask"}
 _RESERVED = {"prompts", "completions", "completion_ids", "prompt_ids"}
+
+
+@dataclass
+class Reading:
+    """How prompts and completions are read. A target's models share one, since it is part of the target."""
+
+    format_1: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +29,11 @@ class Prompt:
     ids: Ids
     content: Any = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def asked(self) -> Any:
+        """What precedes the completion that scorers see."""
+        return self.content
 
     @cached_property
     def key(self) -> str:
@@ -117,6 +132,14 @@ class PromptEncoder:
                 "Use the model's own tokenizer, and give padded ids an attention_mask."
             )
         return tuple(ids)
+
+
+def encoder_of(lm: "LanguageModel") -> PromptEncoder:
+    network, tokenizer = lm.network, lm.tokenizer
+    starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
+    start = next((token for token in starts if token is not None), None)
+    room = lm.room(lm.max_new_tokens)
+    return PromptEncoder(tokenizer, network.vocabulary, start, room, lm.max_prompt_length, lm.chat_template_kwargs)
 
 
 def _plain(values: Any) -> list[int]:

@@ -21,6 +21,12 @@ def process_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def embedding_rows(model: Any) -> int:
+    """The size of the input table, however an adapter wraps it."""
+    layers = model.get_input_embeddings().modules()
+    return next(vars(layer)["num_embeddings"] for layer in layers if "num_embeddings" in vars(layer))
+
+
 def run_by_length(rows: Sequence[Sequence[int]], run: Callable[[Tensor, Tensor], Tensor], pad_id: int) -> Tensor:
     """Call `run(ids, mask)` on right-padded batches of similar length, scoring identical rows once."""
     distinct = sorted(set(map(tuple, rows)), key=lambda row: (-len(row), row))
