@@ -15,7 +15,7 @@ from .decoding import Decoded, decode
 from .head import DRAWS, Head, with_slopes
 from .loading import make_exact
 from .network import Network, Shortcuts
-from .prompts import Ids, PromptEncoder
+from .prompts import Ids, PromptEncoder, Reading, encoder_of
 from .scoring import SKETCH, Chunk, chunk_states, plan_chunks, sketched
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
@@ -58,6 +58,7 @@ class LanguageModel:
         make_exact(model)
         self.tokenizer, self.max_new_tokens, self.temperature = tokenizer, max_new_tokens, temperature
         self.max_prompt_length, self.chat_template_kwargs = max_prompt_length, dict(chat_template_kwargs or {})
+        self.reading = Reading()
         self.chunk_tokens, self.chunk_samples = chunk_tokens, chunk_samples
         sources = (self.network.base.generation_config, self.network.config, tokenizer)
         ends = [getattr(source, "eos_token_id", None) for source in sources] if stop_ids is None else [stop_ids]
@@ -102,13 +103,7 @@ class LanguageModel:
 
     @property
     def encode(self) -> PromptEncoder:
-        network, tokenizer = self.network, self.tokenizer
-        starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
-        room = self.room(self.max_new_tokens)
-        start = next((token for token in starts if token is not None), None)
-        return PromptEncoder(
-            tokenizer, network.vocabulary, start, room, self.max_prompt_length, self.chat_template_kwargs
-        )
+        return encoder_of(self)
 
     def room(self, new_tokens: int) -> int | None:
         """The longest prompt that the context holds beside this many new tokens."""

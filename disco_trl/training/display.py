@@ -18,7 +18,7 @@ def show_samples(args: GDCConfig, target: Target, batch: Scored, step: int) -> N
     names = ["prompt", "completion", *target.declaration.features, *target.declaration.rewards]
     values = torch.cat([shown.features, shown.rewards], 1).tolist()
     rows = [
-        [text_of(prompt.content), text_of(completion), *(f"{value:.3g}" for value in scores)]
+        [text_of(prompt.asked), text_of(completion), *(f"{value:.3g}" for value in scores)]
         for prompt, completion, scores in zip(shown.prompts, shown.completions, values, strict=True)
     ]
     table = Table(title=f"Step {step}")
