@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..lm.texts import completion_ids
-
 if TYPE_CHECKING:
     from .target import Target
 
@@ -32,8 +30,8 @@ def corpus_features(target: "Target", corpus: Any) -> Tensor:
     """`(texts, features)`. The texts are read in blocks, so a corpus can be a finite stream."""
     rows, parts = corpus_rows(corpus), []
     while block := list(islice(rows, 1024)):
-        ids = [completion_ids(target.reference, completion, truncate=True) for _, completion in block]
-        parts.append(target.given([prompt for prompt, _ in block], ids).features)
+        prompts, completions = map(list, zip(*block, strict=True))
+        parts.append(target.given(prompts, completions, truncate=True).features)
     if not parts:
         raise ValueError("The corpus is empty.")
     return torch.cat(parts)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from .._trl import get_callable_name
@@ -109,6 +110,7 @@ def named_rewards(reward_funcs: Any, processing_classes: Any) -> dict[str, Score
         raise ValueError(f"There are {len(functions)} reward_funcs but {len(tokenizers)} reward_processing_classes.")
     rewards: dict[str, ScorerFunction] = {}
     for function, tokenizer in zip(functions, tokenizers, strict=True):
+        function = str(function) if isinstance(function, Path) else function
         if isinstance(function, str) or hasattr(function, "config") and hasattr(function, "forward"):
             path = function if isinstance(function, str) else function.config._name_or_path
             _add(rewards, RewardModel(function, tokenizer), path.rstrip("/").split("/")[-1])

@@ -11,6 +11,7 @@ from ..lm.decoding import Decoded
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
+from ..scorers.calling import text_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Proposal:
         last = max(index for index, turn in enumerate(content) if turn["role"] == "user")
         return [
             *content[:last],
-            {**content[last], "content": self.rewrite(content[last]["content"])},
+            {**content[last], "content": self.rewrite(text_of([content[last]]))},
             *content[last + 1 :],
         ]
 
@@ -52,7 +53,9 @@ class Sampler:
     def sample(self, prompts: list[Prompt], uniforms: Tensor, slopes: bool = False) -> Decoded:
         if self.rewrite is not None:
             distinct = {prompt.key: prompt for prompt in prompts}
-            rewritten = self.lm.encode({"prompt": self.rewrite(prompt.content)} for prompt in distinct.values())
+            rewritten = self.lm.encode(
+                {**prompt.columns, "prompt": self.rewrite(prompt.content)} for prompt in distinct.values()
+            )
             by_key = dict(zip(distinct, rewritten, strict=True))
             prompts = [by_key[prompt.key] for prompt in prompts]
         return self.lm.sample([prompt.ids for prompt in prompts], uniforms, slopes)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from ..lm.checks import choose_shortcuts
 from ..lm.loading import load_model, load_tokenizer
-from ..lm.model import LanguageModel, padded
-from ..lm.prompts import Prompt, as_rows
-from ..lm.texts import completion_ids
+from ..lm.model import LanguageModel
+from ..lm.prompts import Prompt
 from ..maths.groups import index_of
 from ..scorers.base import suggestion
 from ..scorers.calling import call_scorers, require_binary, text_of
@@ -25,7 +24,7 @@ from .fit import FitReport
 from .fitting import MAX_FIT_SAMPLES, Fitter
 from .proposal import Sampler, as_sampler
 from .records import Completions, Drawn, Scored, total
-from .scoring import scorer_columns
+from .scoring import given_completions, scorer_columns
 
 
 class Target:
@@ -97,15 +96,16 @@ class Target:
         self.report = FitReport()
         # Keywords for scorers that are not per sample, such as `trainer_state`.
         self.scorer_extras: dict[str, Any] = {}
+        self.corpus = corpus
         if corpus is not None:
-            self._match(corpus)
+            self.match_corpus()
 
-    def _match(self, corpus: Any) -> None:
+    def match_corpus(self) -> None:
         """Give every feature that is not a constraint its mean over the corpus."""
         declared = self.declaration
         if declared.moments_by is not None:
             raise ValueError("A corpus gives one mean per feature, so it cannot be combined with moments_by.")
-        means = dict(zip(declared.features, corpus_features(self, corpus).mean(0).tolist(), strict=True))
+        means = dict(zip(declared.features, corpus_features(self, self.corpus).mean(0).tolist(), strict=True))
         moments = {name: (mean, mean) for name, mean in means.items() if name not in declared.constraints}
         self.declaration = replace(declared, moments=moments)
 
@@ -216,14 +216,9 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
-    def given(self, prompts: Any, completions: Iterable[Any]) -> Scored:
-        """Completions from elsewhere, with their features and rewards."""
-        lm = self.reference
-        rows = [completion_ids(lm, completion) for completion in completions]
-        encoded = lm.encode(as_rows(prompts))
-        if not rows or len(encoded) not in (1, len(rows)):
-            raise ValueError(f"There are {len(encoded)} prompts for {len(rows)} completions.")
-        return self.with_scores(Completions(encoded * (len(rows) // len(encoded)), *padded(rows, lm.max_new_tokens)))
+    def given(self, prompts: Any, completions: Iterable[Any], truncate: bool = False) -> Scored:
+        """Completions from elsewhere, with their features and rewards. `truncate` cuts them at the length cap."""
+        return self.with_scores(given_completions(self.reference, prompts, completions, truncate))
 
     def with_scores(self, batch: Completions) -> Scored:
         declared, columns = self.declaration, scorer_columns(self.reference, batch)

@@ -76,6 +76,6 @@ def _tradeoff(evaluation: Evaluation) -> list[dict[str, float]]:
 def _samples(evaluation: Evaluation) -> list[dict[str, Any]]:
     shown = evaluation.samples.spaced(_SHOWN)
     return [
-        {"prompt": text_of(prompt.content), "completion": text_of(completion), "features": values}
+        {"prompt": text_of(prompt.asked), "completion": text_of(completion), "features": values}
         for prompt, completion, values in zip(shown.prompts, shown.completions, shown.features.tolist(), strict=True)
     ]
