@@ -20,7 +20,7 @@ from disco_trl.lm.head import Head
 from disco_trl.lm.model import LanguageModel, padded, unpadded
 from disco_trl.lm.network import Shortcuts
 from disco_trl.lm.packing import pack
-from disco_trl.lm.texts import texts_of
+from disco_trl.lm.texts import Texts
 
 PROMPTS = [(A,), (BOS, A, EOS, C, D, A, B), (B, C, D)] * 4
 MOE = {"num_experts_per_tok": 2, "num_local_experts": 4}
@@ -214,7 +214,7 @@ def test_ids_beyond_the_tokenizer_are_kept_but_have_no_text():
     network = tiny.model(vocab_size=16)
     lm = tiny.language_model(network)
     drawn = draw(lm, [(BOS,)] * 100)
-    assert drawn.ids.max() > 5 and texts_of(lm, [[A, 14, B]]) == ["a b"]
+    assert drawn.ids.max() > 5 and Texts(lm).text(lm.encode([""])[0], [A, 14, B]) == "a b"
     torch.testing.assert_close(drawn.log_probs.sum(1), oracle(network, [(BOS,)] * 100, drawn), atol=1e-4, rtol=0)
 
 

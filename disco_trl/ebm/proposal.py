@@ -97,6 +97,7 @@ def sibling(model: Any, like: LanguageModel, **checks: Any) -> LanguageModel:
         like.chunk_tokens,
         like.chunk_samples,
     )
+    lm.reading = like.reading
     name, own = loaded.config._name_or_path, like.network.model.config._name_or_path
     same = lm.network.vocabulary == like.network.vocabulary
     if same and isinstance(model, str) and name != own:

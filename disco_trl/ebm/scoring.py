@@ -5,21 +5,27 @@ from typing import Any
 
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import as_rows
-from ..lm.texts import completion_ids, texts_of
+from ..lm.texts import Texts
 from .records import Completions
 
 
 def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
-    """The keywords with one entry per sample: TRL's, `prompt_ids`, and the dataset's other columns."""
-    ids, contents = batch.completion_ids, [prompt.content for prompt in batch.prompts]
+    """The keywords with one entry per sample: TRL's, the dataset's other columns, and what we know of the prompt."""
+    ids, contents = batch.completion_ids, [prompt.asked for prompt in batch.prompts]
     completions = [
         text if isinstance(content, str) else [{"role": "assistant", "content": text}]
-        for content, text in zip(contents, texts_of(lm, ids), strict=True)
+        for content, text in zip(contents, map(Texts(lm).text, batch.prompts, ids), strict=True)
     ]
     names = dict.fromkeys(name for prompt in batch.prompts for name in prompt.columns)
     columns: dict[str, list] = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
     columns.update(prompts=contents, completions=completions, completion_ids=ids)
     columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
+    if lm.reading.format_1:
+        columns["reads_as_format_1"] = [True] * len(ids)
+    elif lm.network.is_encoder_decoder:
+        columns["prompt_separator"] = [" "] * len(ids)
+    if any(prompt.template_kwargs for prompt in batch.prompts):
+        columns["prompt_template_kwargs"] = [prompt.template_kwargs for prompt in batch.prompts]
     return columns
 
 
@@ -30,5 +36,6 @@ def given_completions(
     encoded, given = lm.encode(as_rows(prompts)), list(completions)
     if not given or len(encoded) not in (1, len(given)):
         raise ValueError(f"There are {len(encoded)} prompts for {len(given)} completions.")
-    rows = [completion_ids(lm, completion, truncate) for completion in given]
-    return Completions(encoded * (len(rows) // len(encoded)), *padded(rows, lm.max_new_tokens))
+    encoded, texts = encoded * (len(given) // len(encoded)), Texts(lm)
+    rows = [texts.ids(prompt, completion, truncate) for prompt, completion in zip(encoded, given, strict=True)]
+    return Completions(encoded, *padded(rows, lm.max_new_tokens))

@@ -1,10 +1,15 @@
 """Turn dataset rows into prompts: one list of ids shared by the sampler, the policy and the reference."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
+
+from . import format_1
+from .chats import checked_chat, refuse_media, render, template_options
+from .pieces import Pieces
 
 if TYPE_CHECKING:
     from .model import LanguageModel
@@ -12,28 +17,47 @@ if TYPE_CHECKING:
 Ids = tuple[int, ...]
 
 _NOT_COLUMNS = {"prompt", "input_ids", "attention_mask"}
-_RESERVED = {"prompts", "completions", "completion_ids", "prompt_ids"}
+_RESERVED = {"prompts", "completions", "completion_ids", "prompt_ids", "prompt_separator", "prompt_template_kwargs"}
 
 
 @dataclass
 class Reading:
-    """How prompts and completions are read. A target's models share one, since it is part of the target."""
+    """How prompts and completions are read. A target's models share one, since it is part of the target.
+
+    Attributes:
+        format_1: Read as in the first format of saved targets, whose λ holds for that text alone.
+    """
 
     format_1: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A prompt's ids, the text or chat that scorers see, and the rest of its dataset row."""
+    """A prompt's ids, its text or chat, the rest of its dataset row, and how a completion joins it.
+
+    Attributes:
+        opening: The start of the model's turn that the ids hold: a prefill, or a tag that the template opened.
+        prefilled: Whether the model continues the chat's last message.
+        spaced: Whether the text or template already has the space that the next word's token carries.
+        unfinished: The last ids, where they stop inside a character.
+        stop: The stop token with which the chat template ends a turn.
+        template_kwargs: The keywords that the chat was rendered with.
+    """
 
     ids: Ids
     content: Any = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
+    opening: str = ""
+    prefilled: bool = False
+    spaced: bool = False
+    unfinished: Ids = ()
+    stop: int | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def asked(self) -> Any:
-        """What precedes the completion that scorers see."""
-        return self.content
+        """What precedes the completion that scorers see. A prefilled message is part of that completion."""
+        return self.content[:-1] if self.prefilled else self.content
 
     @cached_property
     def key(self) -> str:
@@ -63,83 +87,106 @@ class PromptEncoder:
     """Encodes prompts, and refuses those that the model cannot complete.
 
     Attributes:
-        start_id: What an empty prompt becomes.
         room: The longest prompt that leaves space for a whole completion, if the model has a limit.
-        max_length: If set, longer prompts keep their last tokens.
     """
 
-    tokenizer: Any
-    vocabulary: int
-    start_id: int | None
+    lm: "LanguageModel"
     room: int | None
-    max_length: int | None = None
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, prompts: Iterable[Any]) -> list[Prompt]:
         return [prompt if isinstance(prompt, Prompt) else self._prompt(as_row(prompt)) for prompt in prompts]
 
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces(self.lm.tokenizer)
+
     def _prompt(self, row: Mapping[str, Any]) -> Prompt:
         if clashes := _RESERVED & row.keys():
             raise ValueError(f"Scorers receive their own {sorted(clashes)}. Rename that dataset column.")
-        columns = {key: value for key, value in row.items() if key not in _NOT_COLUMNS}
-        if "input_ids" in row:
-            ids = _plain(row["input_ids"])
-            if "attention_mask" in row:
-                ids = [token for token, real in zip(ids, _plain(row["attention_mask"]), strict=True) if real]
-            content = row["prompt"] if "prompt" in row else self.tokenizer.decode(ids, skip_special_tokens=True)
-        elif "prompt" in row:
-            content, ids = row["prompt"], self._tokenise(row["prompt"])
-        else:
+        if "prompt" not in row and "input_ids" not in row:
             raise ValueError(f"A prompt needs a 'prompt' or 'input_ids' column, but this row has {list(row)}.")
-        return Prompt(self._fitted(ids, content), content, columns)
+        ids = _given_ids(row) if "input_ids" in row else None
+        if self.lm.reading.format_1:
+            prompt = Prompt(*format_1.prompt(self.lm, row, ids))
+        else:
+            refuse_media(row, "A dataset row")
+            if ids is not None and "prompt" not in row:
+                prompt = self._decoded(ids)
+            elif isinstance(row["prompt"], str):
+                prompt = self._text(row["prompt"], ids)
+            else:
+                prompt = self._chat(row, ids)
+        columns = {key: value for key, value in row.items() if key not in _NOT_COLUMNS}
+        return replace(prompt, ids=self._fitted(prompt.ids, prompt.content), columns=columns)
 
-    def _tokenise(self, content: Any) -> list[int]:
-        if isinstance(content, str):
-            ids = self.tokenizer(content, verbose=False).input_ids
+    def _text(self, text: str, ids: Ids | None) -> Prompt:
+        if ids is None:
+            lm, tokenizer = self.lm, self.lm.tokenizer
+            encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+            ids = tuple(encoded.input_ids)
+            # After an end of text that the tokenizer adds, a causal model would start another one.
+            ended = ids and encoded.special_tokens_mask[-1] and ids[-1] in (tokenizer.eos_token_id, *lm.stop_ids)
+            if ended and not lm.network.is_encoder_decoder and ids[-1:] != self._pieces.ids(text)[-1:]:
+                ids = ids[:-1]
             # Text that was templated by hand already holds the BOS that the tokenizer adds.
-            return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
-        if not (isinstance(content, list) and content and all(isinstance(turn, Mapping) for turn in content)):
-            raise TypeError(f"A prompt is a string or a list of chat messages, not {content!r}.")
-        if not self.tokenizer.chat_template:
-            raise ValueError("The prompts are chats, but the tokenizer has no chat template. Use a chat model or text.")
-        prefilled = content[-1].get("role") == "assistant"
-        text = self.tokenizer.apply_chat_template(
-            content,
-            tokenize=False,
-            add_generation_prompt=not prefilled,
-            continue_final_message=prefilled,
-            **self.chat_template_kwargs,
-        )
-        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            ids = ids[1:] if ids[:2] == (tokenizer.bos_token_id,) * 2 else ids
+        return Prompt(ids, text, spaced=text[-1:].isspace() and not self._pieces.end_in_space(ids))
 
-    def _fitted(self, ids: list[int], content: Any) -> Ids:
+    def _chat(self, row: Mapping[str, Any], ids: Ids | None) -> Prompt:
+        lm, pieces = self.lm, self._pieces
+        chat, options = checked_chat(row["prompt"]), template_options(row, lm.chat_template_kwargs)
+        if ids is not None and not (lm.tokenizer.chat_template or options.get("chat_template")):
+            return Prompt(ids, chat, spaced=not pieces.end_in_space(ids))
+        turn = render(lm.tokenizer, chat, options)
+        ids = pieces.ids(turn.text) if ids is None else ids
+        has_space = turn.opening[-1].isspace() if turn.opening else pieces.space_follows(turn.before)
+        stop = next((token for token in pieces.ids(turn.after) if token in lm.stop_ids), None)
+        spaced = has_space and not pieces.end_in_space(ids)
+        return Prompt(ids, chat, {}, turn.opening, turn.prefilled, spaced, stop=stop, template_kwargs=options)
+
+    def _decoded(self, ids: Ids) -> Prompt:
+        """Ids may stop inside a character, which then belongs to the completion."""
+        tokenizer, pieces = self.lm.tokenizer, self._pieces
+        frame = {tokenizer.bos_token_id, tokenizer.cls_token_id, tokenizer.pad_token_id}
+        body = tuple(dropwhile(frame.__contains__, ids))
+        frame = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.sep_token_id}
+        body = tuple(dropwhile(frame.__contains__, reversed(body)))[::-1]
+        ends = range(len(body), max(len(body) - 8, -1), -1)
+        whole = next((end for end in ends if not pieces.text(body[:end]).endswith("\ufffd")), len(body))
+        return Prompt(ids, pieces.text(body[:whole]), unfinished=body[whole:])
+
+    def _fitted(self, ids: Ids, content: Any) -> Ids:
+        tokenizer, network, most = self.lm.tokenizer, self.lm.network, self.lm.max_prompt_length
         if not ids:
-            if self.start_id is None:
+            starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
+            ids = tuple(token for token in starts if token is not None)[:1]
+            if not ids:
                 raise ValueError("This model has no BOS or EOS token to start from, so it needs a non-empty prompt.")
-            ids = [self.start_id]
-        if self.max_length and len(ids) > self.max_length:
-            kept = int(ids[0] == self.tokenizer.bos_token_id and self.max_length > 1)
-            ids = ids[:kept] + ids[len(ids) - self.max_length + kept :]
+        if most and len(ids) > most:
+            kept = int(ids[0] == tokenizer.bos_token_id and most > 1)
+            ids = ids[:kept] + ids[len(ids) - most + kept :]
         if self.room is not None and len(ids) > self.room:
             raise ValueError(
                 f"Prompt {str(content)[:60]!r} has {len(ids)} tokens, but the model's context has room for "
                 f"{max(self.room, 0)} beside the completion. Lower max_completion_length, or set max_prompt_length "
                 "to keep each prompt's last tokens."
             )
-        if not 0 <= min(ids) <= max(ids) < self.vocabulary:
+        if not 0 <= min(ids) <= max(ids) < network.vocabulary:
             raise ValueError(
-                f"Prompt {str(content)[:60]!r} has token ids outside the model's {self.vocabulary} embeddings. "
+                f"Prompt {str(content)[:60]!r} has token ids outside the model's {network.vocabulary} embeddings. "
                 "Use the model's own tokenizer, and give padded ids an attention_mask."
             )
-        return tuple(ids)
+        return ids
 
 
 def encoder_of(lm: "LanguageModel") -> PromptEncoder:
-    network, tokenizer = lm.network, lm.tokenizer
-    starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
-    start = next((token for token in starts if token is not None), None)
-    room = lm.room(lm.max_new_tokens)
-    return PromptEncoder(tokenizer, network.vocabulary, start, room, lm.max_prompt_length, lm.chat_template_kwargs)
+    return PromptEncoder(lm, lm.room(lm.max_new_tokens))
+
+
+def _given_ids(row: Mapping[str, Any]) -> Ids:
+    ids = _plain(row["input_ids"])
+    mask = _plain(row["attention_mask"]) if "attention_mask" in row else [1] * len(ids)
+    return tuple(token for token, real in zip(ids, mask, strict=True) if real)
 
 
 def _plain(values: Any) -> list[int]:

@@ -132,6 +132,12 @@ def lift(function: Callable[[str], Any]) -> Scorer:
     return _Lifted(function)
 
 
+def prompt_texts(prompts: Sequence[Any], columns: Mapping[str, Any]) -> list[str]:
+    """Each prompt's text, ready for its completion. A decoder's text is its own, so a space must part the two."""
+    pairs = zip(map(text_of, prompts), columns.get("prompt_separator") or [""] * len(prompts), strict=True)
+    return [text + separator if text[-1:].strip() else text for text, separator in pairs]
+
+
 def to_dict(scorer: ScorerFunction) -> dict[str, Any] | None:
     """The plain-data form of any scorer, or None if it has none."""
     return scorer.to_dict() if isinstance(scorer, Scorer) else None

@@ -1,17 +1,22 @@
 """Scorers that run a sequence-classification model."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from torch import Tensor
+from transformers import AutoTokenizer
 
-from .base import Scorer, suggestion
+from .base import Scorer, prompt_texts, suggestion
 from .calling import text_of
+from .loading import load_classifier, tokenizer_source
+from .templates import rendered, whole_chat
 
 _TOKENS_PER_BATCH = 4096
+_POLICY_ONLY = ("chat_template", "add_generation_prompt", "continue_final_message")
 
 
 def process_device() -> torch.device:
@@ -46,29 +51,20 @@ class _SequenceModel(Scorer):
     """Reads text with its own tokenizer. Text that overflows its window loses its start, with a warning."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
+        model, tokenizer = (str(part) if isinstance(part, Path) else part for part in (model, tokenizer))
         self.model, self.tokenizer = model, tokenizer
-        self._network = model
-        if isinstance(model, str):
-            self._network, loading = AutoModelForSequenceClassification.from_pretrained(
-                model, dtype=torch.float32, output_loading_info=True
-            )
-            if loading["missing_keys"]:
-                missing = sorted(loading["missing_keys"])
-                raise ValueError(
-                    f"{model!r} is not a trained classifier: it lacks {missing}, so scores would be noise."
-                )
+        self._network = load_classifier(model) if isinstance(model, str) else model
         self._placed = not isinstance(model, str)
-        source = self._network.config._name_or_path if tokenizer is None else tokenizer
-        self._tokenizer = AutoTokenizer.from_pretrained(source) if isinstance(source, str) else source
+        if tokenizer is None:
+            tokenizer = tokenizer_source(model if isinstance(model, str) else None, self._network)
+        self._tokenizer = AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str) else tokenizer
         config = self._network.config
         self._window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
 
     def to_dict(self) -> dict[str, Any] | None:
         return super().to_dict() if isinstance(self.model, str) and isinstance(self.tokenizer, str | None) else None
 
-    def _logits(self, texts: list[str], add_special_tokens: bool = True) -> Tensor:
+    def _logits(self, texts: list[str], columns: Mapping[str, Any], add_special_tokens: bool = True) -> Tensor:
         if not self._placed:
             # Not at construction: a trainer's config must be the first to choose this process's device.
             self._network.to(process_device())
@@ -88,6 +84,9 @@ class _SequenceModel(Scorer):
         # Decoder classifiers find the last token by the pad id in their config, and without one they cannot batch.
         pad_id = network.config.get_text_config().pad_token_id
         ids = [row or [tokenizer.eos_token_id or 0] for row in rows.input_ids]
+        if "reads_as_format_1" not in columns:
+            # Text that was templated by hand already holds the BOS that the tokenizer adds.
+            ids = [row[1:] if row[:2] == [tokenizer.bos_token_id] * 2 else row for row in ids]
         if pad_id is None:
             return torch.cat([run_by_length([row], run, 0) for row in ids])
         return run_by_length(ids, run, pad_id)
@@ -126,8 +125,8 @@ class Classifier(_SequenceModel):
         self._index = labels[str(label).casefold()]
 
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
-        texts = _joined(prompts, completions) if self.with_prompt else list(map(text_of, completions))
-        values = self._logits(texts)
+        texts = _joined(prompts, completions, columns) if self.with_prompt else list(map(text_of, completions))
+        values = self._logits(texts, columns)
         if not self.logit:
             independent = values.shape[1] == 1 or self._network.config.problem_type == "multi_label_classification"
             values = values.sigmoid() if independent else values.softmax(-1)
@@ -149,12 +148,20 @@ class RewardModel(_SequenceModel):
             )
 
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
-        if isinstance(prompts[0], str) or not self._tokenizer.chat_template:
-            return self._logits(_joined(prompts, completions))[:, 0].tolist()
-        chats = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        texts = self._tokenizer.apply_chat_template(chats, tokenize=False)
-        return self._logits(texts, add_special_tokens=False)[:, 0].tolist()
+        texts, tokenizer = _joined(prompts, completions, columns), self._tokenizer
+        chats = [i for i, prompt in enumerate(prompts) if tokenizer.chat_template and not isinstance(prompt, str)]
+        for i in chats:
+            given = columns["prompt_template_kwargs"][i] if "prompt_template_kwargs" in columns else {}
+            options = {name: value for name, value in given.items() if name not in _POLICY_ONLY}
+            chat, as_given = prompts[i] + completions[i], "reads_as_format_1" in columns
+            texts[i] = rendered(tokenizer, chat, {}) if as_given else whole_chat(tokenizer, chat, options)[0]
+        scores = torch.zeros(len(texts), dtype=torch.float64)
+        for rows, templated in ((chats, True), (sorted(set(range(len(texts))) - set(chats)), False)):
+            if rows:
+                scores[rows] = self._logits([texts[i] for i in rows], columns, add_special_tokens=not templated)[:, 0]
+        return scores.tolist()
 
 
-def _joined(prompts: list, completions: list) -> list[str]:
-    return [text_of(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
+def _joined(prompts: list, completions: list, columns: Mapping[str, Any]) -> list[str]:
+    rows = zip(prompts, prompt_texts(prompts, columns), completions, strict=True)
+    return [start + rest if isinstance(prompt, str) else text_of(prompt + rest) for prompt, start, rest in rows]

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from .base import Scorer
+from .base import Scorer, prompt_texts
 from .calling import text_of
 
 
@@ -69,7 +69,7 @@ class Compiles(Scorer):
         self.with_prompt = with_prompt
 
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
-        starts = map(text_of, prompts) if self.with_prompt else [""] * len(completions)
+        starts = prompt_texts(prompts, columns) if self.with_prompt else [""] * len(completions)
         return [self.score_text(start + text_of(rest)) for start, rest in zip(starts, completions, strict=True)]
 
     def score_text(self, text: str) -> float:
