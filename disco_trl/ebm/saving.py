@@ -1,8 +1,10 @@
 """`target.json`: versioned plain data. Loading it runs no code."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,9 @@ from .fit import FitReport
 if TYPE_CHECKING:
     from .target import Target
 
-FILE_NAME, FORMAT_VERSION = "target.json", 1
+logger = logging.getLogger(__name__)
+
+FILE_NAME, FORMAT_VERSION = "target.json", 2
 _MAX_BYTES = 256 << 20
 # A missing setting would take its default, and silently give another target.
 _REQUIRED = {
@@ -52,6 +56,7 @@ def save(target: "Target", folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "base_model": identify(target.reference),
         "declaration": declared(target),
+        "reads_as_format_1": target.reference.reading.format_1,
         **target.report.to_plain(),
     }
     write_text(folder / FILE_NAME, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
@@ -81,6 +86,10 @@ def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
             raise NotImplementedError(
                 f"{path} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade disco_trl."
             )
+        if version == 1:
+            record["reads_as_format_1"] = True
+        if not isinstance(record["reads_as_format_1"], bool):
+            raise TypeError("reads_as_format_1 is not true or false")
         for part, keys in _REQUIRED.items():
             if missing := set(keys.split()) - record[part].keys():
                 raise KeyError(*sorted(missing))
@@ -93,18 +102,33 @@ def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
 def restore_fit(target: "Target", record: Mapping[str, Any]) -> None:
     check_identity(target.reference, record["base_model"])
     target.report = record["report"]
+    target.reference.reading.format_1 = record["reads_as_format_1"]
+    if record["reads_as_format_1"]:
+        logger.warning(
+            "This target was made by disco_trl 0.3 or earlier, and keeps its meaning: scorers read each completion "
+            "apart from its prompt and without special tokens, and a dataset's tools are unused. To change that, "
+            "declare and fit it anew."
+        )
 
 
 def restore_same(target: "Target", folder: str | Path) -> None:
     """Take the fit of the run in `folder`, or refuse if that run had another target."""
-    record = read(folder)
-    for key, now in declared(target).items():
-        if json.dumps(now) != json.dumps(then := record["declaration"].get(key)):
-            raise ValueError(
-                f"{folder} was trained toward another target: its {key} was {then}, and is now {now}. "
-                "Restore that, or use another output_dir."
-            )
-    restore_fit(target, record)
+    record, reading = read(folder), target.reference.reading
+    with ExitStack() as undo:
+        if reading.format_1 != record["reads_as_format_1"]:
+            undo.callback(setattr, reading, "format_1", reading.format_1)
+            undo.callback(setattr, target, "declaration", target.declaration)
+            reading.format_1 = record["reads_as_format_1"]
+            if target.corpus is not None:
+                target.match_corpus()
+        for key, now in declared(target).items():
+            if json.dumps(now) != json.dumps(then := record["declaration"].get(key)):
+                raise ValueError(
+                    f"{folder} was trained toward another target: its {key} was {then}, and is now {now}. "
+                    "Restore that, or use another output_dir."
+                )
+        restore_fit(target, record)
+        undo.pop_all()
 
 
 def load(
