@@ -1,9 +1,12 @@
 """For scripts of TRL 0.12 to 1.12: import `PPOConfig` and `PPOTrainer` from here and change nothing else."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import TrainerCallback
+from transformers.integrations import TensorBoardCallback
 from trl import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
 
 from .scorers import Scorer
@@ -31,7 +34,7 @@ __all__ = [
     "get_quantization_config",
 ]
 
-_UNUSED = ("vf_coef", "cliprange_value", "lam", "whiten_rewards", "kl_estimator")
+_UNUSED = ("vf_coef", "cliprange_value", "lam", "whiten_rewards", "kl_estimator", "save_safetensors", "group_by_length")
 _LOOP_ONLY = ("model_name", "ppo_epochs", "init_kl_coef", "adap_kl_ctrl", "log_with", "steps", "target_kl", "target")
 # Our field, and PPO's name for it.
 _RENAMED = {
@@ -79,6 +82,15 @@ class PPOConfig(GDCConfig):
     kl_estimator: str = option("k1", "Unused.")
     world_size: int | None = option(None, "Computed.")
 
+    # transformers 5 dropped these. They are fields, since scripts also take them from the command line.
+    logging_dir: str | None = option(None, "Where TensorBoard writes.")
+    warmup_ratio: float | None = option(None, "The warm-up's share of the run, if warmup_steps is 0.")
+    evaluation_strategy: str | None = option(None, "Another name for eval_strategy.")
+    no_cuda: bool = option(False, "Another name for use_cpu.")
+    overwrite_output_dir: bool = option(False, "Stored for scripts.")
+    save_safetensors: bool = option(True, "Unused.")
+    group_by_length: bool = option(False, "Unused.")
+
     temperature: float = option(0.7, "Tempers both the reference and the policy, so it is part of the target.")
     divergence: str | None = option("reverse_kl", "As in GDCConfig.")
     num_generations: int | None = option(1, "Completions per prompt.")
@@ -102,6 +114,12 @@ class PPOConfig(GDCConfig):
             raise ValueError("Give stop_token or stop_token_id, not both.")
         if self.stop_token not in (None, "eos"):
             raise ValueError(f"stop_token={self.stop_token!r} is not 'eos'. For another token, give stop_token_id.")
+        if self.warmup_ratio and not self.warmup_steps:
+            if not 0 < self.warmup_ratio <= 1:
+                raise ValueError(f"warmup_ratio={self.warmup_ratio} must lie between 0 and 1.")
+            self.warmup_steps = min(self.warmup_ratio, math.nextafter(1, 0))  # Exactly 1 would mean one step.
+        self.eval_strategy: Any = self.evaluation_strategy or self.eval_strategy
+        self.use_cpu: bool = self.use_cpu or self.no_cuda
         warn_unused(self, _UNUSED)
         super().__post_init__()
         self.world_size = super().world_size
@@ -127,6 +145,11 @@ class PPOConfig(GDCConfig):
         if self.missing_eos_penalty is None:
             return {}
         return {"missing_eos": _MissingEos(self.missing_eos_penalty, tokenizer, self.response_length)}
+
+    def configure(self, callbacks: list[TrainerCallback]) -> None:
+        for callback in callbacks:
+            if self.logging_dir and isinstance(callback, TensorBoardCallback):
+                callback.logging_dir = os.path.expanduser(self.logging_dir)
 
     def more_logs(self, logs: dict[str, float], step: int, seconds: float) -> dict[str, float]:
         penalty, episode = -self.beta * logs["kl_pi_a"], step * (self.batch_size or 0)

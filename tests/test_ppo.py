@@ -1,15 +1,17 @@
 """Both PPO fronts."""
 
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
 import torch
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import BOS, EOS, HAS, A, B, C, D
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, HfArgumentParser, PrinterCallback
+from transformers.integrations import TensorBoardCallback
 
 from disco_trl import ppo, ppo_loop
 from disco_trl.ppo_loop import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -22,7 +24,7 @@ def judge():
     return tiny.model(seed=2, auto=AutoModelForSequenceClassification, num_labels=1)
 
 
-def trainer_style(folder, tokenizer=None, **settings):
+def trainer_style(folder, tokenizer=None, reward_model=None, **settings):
     settings = {
         "response_length": 3,
         "save_strategy": "no",
@@ -35,7 +37,7 @@ def trainer_style(folder, tokenizer=None, **settings):
         tokenizer=tokenizer or tiny.tokenizer(),
         policy=tiny.model(),
         ref_policy=None,
-        reward_model=judge(),
+        reward_model=reward_model or judge(),
         value_model=judge(),
         train_dataset=Dataset.from_dict({"input_ids": [[C, A], [D]] * 8}),
     )
@@ -100,6 +102,8 @@ def test_the_update_schedule_is_ppos_and_moments_can_be_added(tmp_path, capsys):
         (lambda: ppo.PPOConfig(gamma=0.99), "gamma=1"),
         (lambda: ppo.PPOConfig(stop_token="eos", stop_token_id=3), "not both"),
         (lambda: ppo.PPOConfig(model_name="gpt2"), "disco_trl.ppo_loop"),
+        (lambda: ppo.PPOConfig(per_gpu_train_batch_size=1), "Use per_device_train_batch_size"),
+        (lambda: ppo.GDCConfig(logging_dir="logs"), "TENSORBOARD_LOGGING_DIR"),
         (lambda: ppo.PPOConfig(never_a_field=1), "never_a_field"),
         (lambda: ppo.PPOTrainer(ppo_loop.PPOConfig()), "disco_trl.ppo_loop"),
         (lambda: ppo.AutoModelForCausalLMWithValueHead, "disco_trl.ppo_loop"),
@@ -111,6 +115,53 @@ def test_the_update_schedule_is_ppos_and_moments_can_be_added(tmp_path, capsys):
 def test_refusals_give_the_remedy(make, message):
     with pytest.raises((ValueError, TypeError, ImportError), match=message):
         make()
+
+
+class Counter(torch.nn.Module):
+    """All that PPO asked of a reward model: it counts the token a."""
+
+    base_model_prefix = "trunk"
+
+    def trunk(self, input_ids, attention_mask, position_ids, return_dict, output_hidden_states, use_cache):
+        return SimpleNamespace(hidden_states=[((input_ids == A) & attention_mask)[..., None].float()])
+
+    def score(self, states):
+        return states.cumsum(1)
+
+
+def test_a_reward_model_needs_only_a_trunk_and_a_score(tmp_path):
+    def rewards(model):
+        target = trainer_style(tmp_path, reward_model=model).target
+        return target.given([{"input_ids": [C, A]}], [[A, B, A], [B]]).rewards[:, 0].tolist()
+
+    assert rewards(Counter()) == [3, 1]
+    adapted = get_peft_model(judge(), LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    expected = [adapted(torch.tensor([ids])).logits.item() for ids in ([C, A, A, B, A], [C, A, B])]
+    assert rewards(adapted) == pytest.approx(expected, abs=1e-5)
+    for wrong in (len, "a/name", AutoModelForCausalLMWithValueHead(tiny.model())):
+        with pytest.raises((TypeError, ValueError), match="reward_funcs"):
+            rewards(wrong)
+
+
+def test_arguments_that_other_libraries_dropped_are_translated(tmp_path):
+    line = f"--logging_dir {tmp_path} --warmup_ratio 0.25 --evaluation_strategy steps --no_cuda --overwrite_output_dir"
+    (config,) = HfArgumentParser(ppo.PPOConfig).parse_args_into_dataclasses(line.split())
+    assert config.get_warmup_steps(8) == 2 and config.eval_strategy == "steps" and config.use_cpu
+    callback = object.__new__(TensorBoardCallback)
+    config.configure([callback])
+    assert callback.logging_dir == str(tmp_path)
+
+    trainer = loop(accelerator_kwargs={"logging_dir": str(tmp_path), "even_batches": False})
+    assert trainer.accelerator.logging_dir == str(tmp_path) and not trainer.accelerator.even_batches
+
+
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_the_value_head_loader_takes_the_old_keywords(tmp_path, four_bit):
+    tiny.model("llama").save_pretrained(tmp_path)
+    old = {"load_in_8bit": False, "load_in_4bit": four_bit, "bnb_4bit_quant_type": "nf4", "use_auth_token": None}
+    model = AutoModelForCausalLMWithValueHead.from_pretrained(pretrained_model_name_or_path=tmp_path, **old)
+    weight = model.pretrained_model.model.layers[0].mlp.up_proj.weight
+    assert getattr(weight, "quant_type", None) == ("nf4" if four_bit else None)
 
 
 def test_both_configs_parse_and_name_what_is_unused():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .head import Head
 from .model import LanguageModel
-from .network import Shortcuts
+from .network import Network, Shortcuts
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +73,36 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
     if single_gpu and chosen.cache and chosen.share and not network.is_encoder_decoder:
         attempt(probe.decoding_error, tolerance if lm.exact else _ROUNDED_ERROR, static=True)
     lm.use(chosen)
+
+
+def check_adapters(network: Network) -> None:
+    """Refuse adapters whose scores fail, vary or have no gradient."""
+    configs = getattr(network.model, "peft_config", None)
+    if not configs:
+        return
+    name = " and ".join(sorted({type(config).__name__ for config in configs.values()}))
+    if any(getattr(config, "sample_at_inference", False) for config in configs.values()):
+        raise ValueError(f"With sample_at_inference, {name} gives no exact probabilities. Turn it off.")
+    ids = torch.arange(1, 4, device=network.device)[None] % network.vocabulary
+    inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if network.is_encoder_decoder else {})}
+    try:
+        with torch.enable_grad():
+            logits = network(False, None, **inputs)[0]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The model with this {name} adapter cannot score token ids alone ({type(error).__name__}: {error}). "
+            "Change its settings, or use another, such as plain LoRA."
+        ) from error
+    if logits.isnan().any():
+        raise ValueError(
+            f"The model with this {name} adapter gives NaN before any training. DoRA does so on a layer with a row "
+            "of zeros, such as an output layer tied to a padding embedding, and float16 can overflow."
+        )
+    if not logits.requires_grad:
+        raise ValueError(
+            f"No trainable weight of this {name} adapter reaches the model's output. If it is merged, call "
+            "unmerge_adapter(); otherwise target layers that the model uses for text."
+        )
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

@@ -122,6 +122,8 @@ class Network:
         if (cache := inputs.pop("cache", None)) is not None:
             inputs[self.cache_name] = cache
         inputs.setdefault("use_cache", False)
+        if getattr(self.config, "output_router_logits", False):
+            inputs["output_router_logits"] = False  # The balancing loss is unused, and fails on a tree-shaped mask.
         taken: list[Tensor] = []
 
         def take(module: Any, arguments: tuple) -> tuple:

@@ -3,9 +3,11 @@
 import json
 import math
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from accelerate import DataLoaderConfiguration
 
 from ..training.migration import check_objective, name_other_generation, warn_unused
 
@@ -17,6 +19,7 @@ _TRAINER_ONLY = (
     *("output_dir", "kl_coef", "num_ppo_epochs", "response_length", "total_episodes", "per_device_train_batch_size"),
     *("features", "moments", "constraints"),
 )
+_LOADER = ("split_batches", "dispatch_batches", "even_batches", "use_seedable_sampler")
 
 
 # A dict, or on the command line its JSON.
@@ -77,11 +80,13 @@ class PPOConfig:
     global_backward_batch_size: int | None = None
     global_batch_size: int | None = None
     dataset_num_proc: int | None = None
+    logging_dir: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name.endswith("_kwargs") and isinstance(value, str):
                 setattr(self, name, json.loads(value))
+        self._move_accelerator_kwargs()
         check_objective("init_kl_coef", self.init_kl_coef, self.gamma)
         if self.kl_penalty not in ("kl", "full"):
             raise ValueError(f"kl_penalty={self.kl_penalty!r} is another objective than RLHF's. Use 'kl' or 'full'.")
@@ -95,6 +100,18 @@ class PPOConfig:
         self.backward_batch_size = self.mini_batch_size * self.gradient_accumulation_steps
         self.total_ppo_epochs = math.ceil(self.steps / self.batch_size)
         warn_unused(self, _UNUSED)
+
+    def _move_accelerator_kwargs(self) -> None:
+        """`Accelerator` once took its project's folders and its data loader's settings directly."""
+        given = dict(cast(dict, self.accelerator_kwargs or {}))
+        folders = {name: given.pop(name) for name in ("logging_dir", "project_dir") if name in given}
+        if self.logging_dir:
+            folders["logging_dir"] = self.logging_dir
+        if loader := {name: given.pop(name) for name in _LOADER if name in given}:
+            given["dataloader_config"] = replace(given.get("dataloader_config") or DataLoaderConfiguration(), **loader)
+        if given.pop("fp16", False):
+            given.setdefault("mixed_precision", "fp16")
+        self.accelerator_kwargs, self.project_kwargs = given, {**folders, **cast(dict, self.project_kwargs or {})}
 
     def to_dict(self) -> dict[str, Any]:
         """What trackers record. The keyword dicts can hold credentials, so they are left out."""

@@ -5,8 +5,25 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
 
 from ..lm.loading import add_adapter, load_model
+
+_UNUSED = ("summary_dropout_prob", "v_head_initializer_range", "v_head_init_strategy", "reward_adapter_name")
+_RENAMED = {"torch_dtype": "dtype", "use_auth_token": "token"}
+_QUANTIZING = ("load_in_8bit", "load_in_4bit", "bnb_4bit_", "llm_int8_")
+
+
+def _translated(given: dict[str, Any]) -> tuple[dict[str, Any], BitsAndBytesConfig | None]:
+    """The keywords of transformers 4 as today's, and the quantization that they ask for."""
+    bits = {name: value for name, value in given.items() if name.startswith(_QUANTIZING)}
+    kwargs = {_RENAMED.get(name, name): value for name, value in given.items() if name not in (*_UNUSED, *bits)}
+    if kwargs.pop("use_flash_attention_2", False):
+        kwargs.setdefault("attn_implementation", "flash_attention_2")
+    quantization = kwargs.pop("quantization_config", None)
+    if quantization is None and (bits.get("load_in_8bit") or bits.get("load_in_4bit")):
+        quantization = BitsAndBytesConfig(**{name: value for name, value in bits.items() if value is not None})
+    return kwargs, quantization
 
 
 class _WithValueHead(nn.Module):
@@ -24,20 +41,16 @@ class _WithValueHead(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, model: Any, peft_config: Any = None, is_trainable: bool = False, **kwargs: Any
+        cls, pretrained_model_name_or_path: Any, peft_config: Any = None, is_trainable: bool = False, **kwargs: Any
     ) -> "_WithValueHead":
         """From a name, a model or a PEFT model. A saved adapter is always loaded ready to train."""
-        if kwargs.pop("reward_adapter", None):
+        if kwargs.pop("reward_adapter", None) or kwargs.pop("reward_modeling_adapter_id", None):
             raise ValueError(
                 "reward_adapter is not supported. Load the reward model separately, and score in your loop."
             )
-        for unused in ("summary_dropout_prob", "v_head_initializer_range", "v_head_init_strategy"):
-            kwargs.pop(unused, None)
-        if "torch_dtype" in kwargs:
-            kwargs["dtype"] = kwargs.pop("torch_dtype")
+        model = pretrained_model_name_or_path
         if isinstance(model, str | Path):
-            quantization = kwargs.pop("quantization_config", None)
-            model = load_model(model, kwargs, quantization)
+            model = load_model(model, *_translated(kwargs))
         model = unwrapped(model)
         if peft_config is not None and not hasattr(model, "peft_config"):
             model = add_adapter(model, peft_config)

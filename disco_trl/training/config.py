@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from transformers import TrainerCallback
 
 from .._trl import BaseConfig, get_callable_name
 from ..ebm.fitting import MAX_FIT_SAMPLES
 from ..maths.divergences import pseudo_reward
 from ..scorers.base import to_dict
+from .migration import explain_removed
 
 DEFAULT_STEPS = 256
 # The search for a rate starts at one small enough to harm no model.
@@ -109,6 +112,11 @@ class GDCConfig(BaseConfig):
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
     ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Each subclass gets an `__init__` of its own from `dataclass`, so arguments are checked here."""
+        explain_removed(cls.__name__, [name for name in kwargs if name not in cls.__dataclass_fields__])
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         self._check()
         self.auto_precision = self.bf16 is None and not self.fp16
@@ -131,6 +139,9 @@ class GDCConfig(BaseConfig):
     def resolve(self, tokenizer: Any, rows: int | None) -> dict[str, Any]:
         """For subclasses: settle fields that depend on the tokenizer or the dataset, and return any rewards to add."""
         return {}
+
+    def configure(self, callbacks: list[TrainerCallback]) -> None:
+        """For subclasses: pass settings to the trainer's callbacks."""
 
     def more_logs(self, logs: dict[str, float], step: int, seconds: float) -> dict[str, float]:
         """For subclasses: figures to add to a training log."""

@@ -4,11 +4,43 @@ import copy
 import functools
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from accelerate import PartialState
+
+# Training arguments that transformers or TRL once took, and what to do now.
+_RENAMED = {
+    "evaluation_strategy": "eval_strategy",
+    "warmup_ratio": "warmup_steps, which is a share of the run if below 1",
+    "no_cuda": "use_cpu",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "push_to_hub_token": "hub_token",
+    "push_to_hub_model_id": "hub_model_id",
+    "push_to_hub_organization": "hub_model_id",
+    "adafactor": "optim='adafactor'",
+    "torchdynamo": "torch_compile_backend",
+    "dispatch_batches": "accelerator_config",
+    "split_batches": "accelerator_config",
+    "fsdp_min_num_params": "fsdp_config",
+    "fsdp_transformer_layer_cls_to_wrap": "fsdp_config",
+    "logging_dir": "the environment variable TENSORBOARD_LOGGING_DIR",
+    "non_eos_penalty": "missing_eos_penalty of disco_trl.ppo.PPOConfig, which lowers the score and does not replace it",
+    "penalty_reward_value": "missing_eos_penalty of disco_trl.ppo.PPOConfig",
+}
+_GONE = """overwrite_output_dir save_safetensors group_by_length include_tokens_per_second include_inputs_for_metrics
+    jit_mode_eval use_ipex use_mps_device half_precision_backend fp16_backend fp16_opt_level tpu_num_cores
+    tpu_metrics_debug past_index ray_scope mp_parameters use_legacy_prediction_loop sanity_check""".split()
+
+
+def explain_removed(config: str, unknown: Iterable[str]) -> None:
+    """Say what became of any argument that an older release took."""
+    advice = {name: f"Use {new}." for name, new in _RENAMED.items()} | dict.fromkeys(_GONE, "Leave it out.")
+    advice["router_aux_loss_coef"] = "The router's auxiliary loss is not applied. Leave it out."
+    if found := [f"{config} does not take {name}. {advice[name]}" for name in unknown if name in advice]:
+        raise TypeError(" ".join(found))
 
 
 def check_objective(name: str, beta: float, gamma: float) -> None:

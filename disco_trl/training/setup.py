@@ -1,17 +1,19 @@
 """Build the policy and its target from the trainer's arguments."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from peft import PeftMixedModel
 from transformers import set_seed
 
 from ..ebm.declaration import named_rewards
 from ..ebm.proposal import sibling
 from ..ebm.target import Target
-from ..lm.checks import Precision, choose_shortcuts
+from ..lm.checks import Precision, check_adapters, choose_shortcuts
 from ..lm.identity import identify
 from ..lm.loading import add_adapter, is_movable, load_model, load_tokenizer
 from ..lm.model import LanguageModel
@@ -48,6 +50,7 @@ def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, q
         raise TypeError("Value-head models belong to loop-style scripts, which import from disco_trl.ppo_loop.")
     set_seed(args.seed)  # Adapters start at random, and a resumed run must rebuild the same reference.
     model = load_model(model, args.model_init_kwargs, quantization)  # type: ignore[arg-type]
+    model = getattr(model, "_orig_mod", model)  # `torch.compile`'s wrapper would rename every saved weight.
     tokenizer = load_tokenizer(tokenizer, model)
     if peft_config is not None:
         model = add_adapter(model, peft_config)
@@ -61,6 +64,8 @@ def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, q
 
 
 def make_trainable(model: Any) -> None:
+    if isinstance(model, PeftMixedModel):
+        raise ValueError("PEFT cannot save a PeftMixedModel, so training it would be lost. Use one kind of adapter.")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True, or add one.")
@@ -96,6 +101,15 @@ def policy_and_reference(
     if ref_model is model:
         raise ValueError("ref_model is the model itself, so it would move with it. Pass None, or a separate copy.")
     policy = LanguageModel(model, tokenizer, **settings)
+    config = policy.network.config
+    if hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None):
+        warnings.warn(
+            f"The model's auxiliary router loss (router_aux_loss_coef={config.router_aux_loss_coef}) is not applied, "
+            "so nothing balances its experts: the objective is the divergence from the target alone.",
+            stacklevel=2,
+        )
+    if not sharded:  # A sharded model expects a backward pass after each differentiable one.
+        check_adapters(policy.network)
     with whole(model):
         choose_shortcuts(policy, precision, sharded)
         if ref_model is None:
@@ -122,6 +136,7 @@ def build_target(
     rewards = named_rewards(reward_funcs, reward_tokenizers)
     weights = list(args.reward_weights or [1.0] * len(rewards))
     added = args.resolve(tokenizer, len(dataset) if hasattr(dataset, "__len__") else None)
+    args.configure(trainer.callback_handler.callbacks)
     if reward_model is not None:
         added = {"reward_model": TokenReward(reward_model, tokenizer), **added}
         if is_movable(reward_model):
