@@ -93,8 +93,9 @@ def prompts(options: Options, evaluation: bool = False) -> Any:
 
 
 def model(options: Options, name: str | None = None) -> Any:
-    """The base model, or another loaded in the same way."""
+    """The base model, or another loaded in the same way. An adapter finds its base under the name that it has now."""
     settings: Any = dict(options.config.model_init_kwargs or {})  # type: ignore[arg-type]
     if name not in (None, options.model.model_name_or_path):
         settings.pop("revision", None)
-    return load_model(name or options.model.model_name_or_path, settings, get_quantization_config(options.model))
+    base = options.model.model_name_or_path
+    return load_model(name or base, settings, get_quantization_config(options.model), base)

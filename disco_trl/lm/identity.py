@@ -3,27 +3,60 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from .model import LanguageModel
+from .network import Network
+from .places import absolute, is_local
+
+if TYPE_CHECKING:
+    from .model import LanguageModel
+
+# In nats per token: what float32 kernels may differ by, and what fewer bits may.
+EXACT, ROUNDED = 5e-3, 0.5
 
 
-def identify(lm: LanguageModel) -> dict[str, Any]:
+def origin(base: Any) -> tuple[str, str | None]:
+    """The name and revision that load this model again, with the adapter that it was loaded with."""
+    name, revision = getattr(
+        base, "loaded_adapter", (base.config._name_or_path, getattr(base, "loaded_revision", None))
+    )
+    return absolute(name), revision
+
+
+def _probe(vocabulary: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Eight prompts of one token, and their completions of two."""
+    tokens = torch.arange(1, 17).reshape(8, 2) * 7919 % vocabulary
+    return tokens[:, 1].flip(0), tokens
+
+
+@torch.no_grad()
+def logits_of(network: Network, ids: torch.Tensor) -> torch.Tensor:
+    """After each of `ids`, by the model's own forward pass. An encoder reads the first, in the decoder's place."""
+    inputs = {"input_ids": (ids := ids.to(network.device))}
+    if network.is_encoder_decoder:
+        start = torch.full_like(ids[:, :1], network.decoder_start)
+        inputs = {"input_ids": ids[:, :1], "decoder_input_ids": torch.cat([start, ids[:, 1:]], 1)}
+    return network(False, attention_mask=torch.ones_like(inputs["input_ids"]), **inputs)[0].float().cpu()
+
+
+def identify(lm: "LanguageModel") -> dict[str, Any]:
     """Name, revision and a fingerprint. Names alone mislead: folders move and change, and repositories have aliases."""
     if lm.identity is None:
         base = lm.network.base
-        name, revision = base.config._name_or_path, None
-        if name and not Path(name).exists() and name.count("/") <= 1:
-            cached = try_to_load_from_cache(name, "config.json", revision=getattr(base, "loaded_revision", None))
+        name, asked = origin(base)
+        revision = None
+        if name and not is_local(name):
+            file = "adapter_config.json" if hasattr(base, "loaded_adapter") else "config.json"
+            cached = try_to_load_from_cache(name, file, revision=asked)
             revision = Path(cached).parent.name if isinstance(cached, str) else None
         quantization = getattr(base.config, "quantization_config", None) if hasattr(base, "hf_quantizer") else None
-        tokens = torch.arange(1, 17).reshape(8, 2) * 7919 % lm.network.vocabulary
+        prompts, tokens = _probe(lm.network.vocabulary)
         plain = lm.variant()
         plain.use(replace(lm.shortcuts, autocast=None))
-        scores = plain.score([(int(token),) for token in tokens[:, 1].flip(0)], tokens, torch.full((8,), 2))
+        scores = plain.score([(int(token),) for token in prompts], tokens, torch.full((8,), 2))
         lm.identity = {
             "name": name,
             "revision": revision,
@@ -34,14 +67,29 @@ def identify(lm: LanguageModel) -> dict[str, Any]:
     return lm.identity
 
 
-def check_identity(lm: LanguageModel, record: Mapping[str, Any]) -> None:
-    found = identify(lm)
+def _gap(found: Mapping[str, Any], record: Mapping[str, Any]) -> float | None:
+    """How far two models differ, or None if they are one."""
     gap = float((torch.tensor(found["fingerprint"]) - torch.tensor(record["fingerprint"])).abs().mean())
     # Rounding moves the fingerprint as much as a light tuning does, so in fewer bits the labels must agree too.
     revisions = {found["revision"], record["revision"]} - {None}
     labelled_alike = Path(found["name"]).name == Path(record["name"]).name and len(revisions) <= 1
     rounded = not (found["float32"] and record["float32"])
-    if not gap <= (0.5 if rounded and labelled_alike else 5e-3):
+    return None if gap <= (ROUNDED if rounded and labelled_alike else EXACT) else gap
+
+
+def is_base_of(model: Any, saved: Mapping[str, Any]) -> bool:
+    """Whether a bare model is the base of a saved target."""
+    network = Network(model)
+    prompts, tokens = _probe(network.vocabulary)
+    logits = logits_of(network, torch.stack([prompts, tokens[:, 0]], 1)) / saved["declaration"]["temperature"]
+    scores = logits.log_softmax(2).gather(2, tokens[..., None]).flatten().tolist()
+    found = {"name": model.config._name_or_path, "revision": None, "float32": network.is_float32}
+    return _gap({**found, "fingerprint": scores}, saved["base_model"]) is None
+
+
+def check_identity(lm: "LanguageModel", record: Mapping[str, Any]) -> None:
+    found = identify(lm)
+    if (gap := _gap(found, record)) is not None:
         raise ValueError(
             f"The target was made for the base model {record['name']!r} (revision {record['revision']}), but "
             f"{found['name']!r} (revision {found['revision']}) differs from it by {gap:.3g} nats per token. Pass the "

@@ -1,28 +1,39 @@
 """Load models and tokenizers, and remove what would make their scores random or batch-dependent."""
 
+import copy
 import importlib.util
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+from peft import PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 from transformers.activations import NewGELUActivation
 from transformers.quantizers import AutoQuantizationConfig
-from transformers.utils import find_adapter_config_file
 
 from .._trl import create_model_from_path
 from ..scorers.models import process_device
+from .adapters import SavedAdapter
+from .identity import is_base_of
+from .places import absolute, is_local, nearby
+
+_TARGET = "target.json"
 
 
-def load_model(model: Any, init_kwargs: Mapping[str, Any] | None = None, quantization_config: Any = None) -> Any:
-    """A model or saved adapter from a name or folder, in float32 unless `init_kwargs` has a `dtype`."""
+def load_model(
+    model: Any, init_kwargs: Mapping[str, Any] | None = None, quantization_config: Any = None, base: str | None = None
+) -> Any:
+    """A model or saved adapter from a name or folder, in float32 unless `init_kwargs` has a `dtype`.
+
+    `base` is where an adapter's base may be now, if it has moved.
+    """
     if not isinstance(model, str | Path):
         if quantization_config is not None or init_kwargs:
             raise ValueError("quantization_config and model_init_kwargs apply to a model name, not to a loaded model.")
         return model
-    name, kwargs = str(model), dict(init_kwargs or {})
+    name, kwargs = absolute(model), dict(init_kwargs or {})
     if quantization_config is not None:
         if importlib.util.find_spec("bitsandbytes") is None:
             raise ImportError("Quantized models need the `quantization` extra: pip install bitsandbytes")
@@ -30,11 +41,15 @@ def load_model(model: Any, init_kwargs: Mapping[str, Any] | None = None, quantiz
         kwargs["quantization_config"] = (
             AutoQuantizationConfig.from_dict(dict(quantization_config)) if as_data else quantization_config
         )
-    hub = {key: kwargs[key] for key in ("revision", "token", "subfolder") if kwargs.get(key)}
-    if find_adapter_config_file(name, **hub):
-        adapter = PeftConfig.from_pretrained(name, **hub)
-        base = load_model(adapter.base_model_name_or_path, {**kwargs, "revision": adapter.revision, "subfolder": ""})
-        return PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
+    hub = _hub_options(kwargs)
+    if (saved := SavedAdapter.find(name, hub)) is not None:
+        if not Path(name, "config.json").is_file():
+            return _load_adapter(saved, kwargs, base)
+        if Path(name, _TARGET).is_file() and Path(saved.base).name != Path(name).name:
+            raise ValueError(
+                f"{name} holds both full weights and an adapter for {saved.base}, so two runs were saved there. "
+                "Remove adapter_config.json to use the weights, or config.json to use the adapter."
+            )
     config = AutoConfig.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
     quantized = kwargs.get("quantization_config") is not None
     kwargs.setdefault("device_map", {"": process_device()} if quantized else None)
@@ -43,14 +58,104 @@ def load_model(model: Any, init_kwargs: Mapping[str, Any] | None = None, quantiz
     return loaded if kwargs["device_map"] or is_partitioned(loaded) else loaded.to(process_device())
 
 
+def _hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("revision", "token", "subfolder", "cache_dir", "local_files_only")
+    return {key: kwargs[key] for key in names if kwargs.get(key)}
+
+
+def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | None) -> Any:
+    """On the base that it names, or on one elsewhere that has the fingerprint in its run's target."""
+    file = saved.file(_TARGET)
+    target = json.loads(file.read_bytes()) if file else None
+    # A target made from another adapter, or with a separate reference, says nothing of this base.
+    target = target if target and Path(target["base_model"]["name"]).name == Path(saved.base).name else None
+    recorded = absolute(saved.base)
+    places = [recorded]
+    if target and not target["base_model"]["revision"]:
+        places = _places(saved.base, saved.name)
+    if hint and (inner := SavedAdapter.find(absolute(hint), {})) and not Path(hint, "config.json").is_file():
+        hint = inner.base
+    if hint:
+        places = [absolute(hint), *places] if target else [*places, absolute(hint)]
+    places = [place for place in dict.fromkeys(places) if place and (Path(place).is_dir() or not is_local(place))]
+
+    def load(place: str) -> Any:
+        revision = saved.revision if place == recorded else None
+        return saved.resized(load_model(place, {**kwargs, "revision": revision, "subfolder": ""}))
+
+    base, failure = None, None
+    for place in places:
+        try:
+            base = load(place)
+        except OSError as error:
+            failure = error
+            continue
+        if target is None or places == [recorded] or is_base_of(base, target):
+            break
+        base = None
+    if base is None and recorded in places and failure is None:
+        base = load(recorded)  # The run may have started from this model with an adapter on it.
+    if base is None:
+        others = f" Another model is at {places[0]}." if places and failure is None else ""
+        raise FileNotFoundError(
+            f"{saved.name} is an adapter for {saved.base or 'a model with no name'}, which cannot be loaded.{others} "
+            "If it has moved, give its new place as the base model, or in adapter_config.json."
+        ) from failure
+    model = saved.attach(base)
+    base.loaded_adapter = saved.name, saved.hub.get("revision")
+    if file := saved.file("generation_config.json"):
+        base.generation_config = GenerationConfig.from_pretrained(file.parent)
+    if saved.file("tokenizer_config.json"):
+        base.loaded_tokenizer = saved.name, saved.hub.get("revision")
+    elif file := saved.file("chat_template.jinja"):
+        base.loaded_template = file.read_text("utf-8")
+    return model
+
+
+def _places(name: str, run: str | Path) -> list[str]:
+    """A path that is relative was so to some other working directory, and a project may have moved as a whole."""
+    if Path(name).is_absolute() and Path(name).is_dir():
+        return [absolute(name)]
+    return [*nearby(name, run), absolute(name)]
+
+
+def load_base(saved: Mapping[str, Any], source: str | Path, hub_kwargs: Mapping[str, Any]) -> Any:
+    """The base model of the saved target in `source`, with any tokens that were added to it before training."""
+    record = saved["base_model"]
+    if not record["name"]:
+        raise ValueError("The target's base model had no name. Pass it as model=.")
+    run = Path(source).parent if Path(source).is_file() else source
+    adapter = SavedAdapter.find(absolute(run), _hub_options(hub_kwargs))
+    places = [record["name"]] if record["revision"] else list(dict.fromkeys(_places(record["name"], run)))
+    places = [place for place in places if Path(place).is_dir() or not is_local(place)]
+    for place in places:
+        try:
+            model = load_model(place, {"revision": record["revision"]}, record["quantization"])
+        except OSError as error:
+            raise FileNotFoundError(f"{error}\nIf the target's base model has moved, pass it as model=.") from error
+        model = adapter.resized(model) if adapter else model
+        if place == places[-1] or is_base_of(model, saved):
+            return model
+    raise FileNotFoundError(f"The target's base model is no longer at {record['name']}. Pass its new place as model=.")
+
+
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:
+    """None means the one that was saved with the model: with its adapter if there is one, or else with its base."""
     if tokenizer is None:
-        tokenizer = model.config._name_or_path
-        if not tokenizer:
+        own = model.config._name_or_path, getattr(model, "loaded_revision", None)
+        name, revision = getattr(model, "loaded_tokenizer", own)
+        if not name:
             raise ValueError("The model has no name to load a tokenizer from. Pass the tokenizer too.")
+        loaded = AutoTokenizer.from_pretrained(name, revision=revision)
+        loaded.chat_template = getattr(model, "loaded_template", loaded.chat_template)
+        return loaded
     if isinstance(tokenizer, str | Path):
         return AutoTokenizer.from_pretrained(tokenizer)
-    return getattr(tokenizer, "tokenizer", tokenizer)
+    inner = getattr(tokenizer, "tokenizer", tokenizer)
+    if inner is not tokenizer and getattr(tokenizer, "chat_template", None):  # A processor keeps its own.
+        inner = copy.copy(inner)
+        inner.chat_template = tokenizer.chat_template
+    return inner
 
 
 def add_adapter(model: Any, peft_config: Any) -> Any:

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from .model import LanguageModel
 
 Result = TypeVar("Result")
+_SHARED = "Every process stops here."
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether every process has raised at this point, so that they can still communicate."""
+    return _SHARED in getattr(error, "__notes__", ())
 
 
 @dataclass(frozen=True)
@@ -36,11 +42,14 @@ class World:
             outcome: tuple = work(), None
         except Exception as error:
             gather_object([(None, f"{type(error).__name__}: {error}")])
+            error.add_note(_SHARED)
             raise
         outcomes = gather_object([outcome])
         for rank, (_, failure) in enumerate(outcomes):
             if failure:
-                raise RuntimeError(f"Process {rank} failed with {failure}")
+                theirs = RuntimeError(f"Process {rank} failed with {failure}")
+                theirs.add_note(_SHARED)
+                raise theirs
         return [result for result, _ in outcomes]
 
     def run_models(self, work: Callable[[], Result]) -> list[Result]:

@@ -8,6 +8,8 @@ import os
 import re
 import reprlib
 import threading
+import time
+import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from functools import cache
@@ -19,6 +21,8 @@ ScorerFunction = Callable[..., Any]
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
+# Seconds before each new attempt. A service needs time to recover, and what may be a bug should fail fast.
+_SERVICE_WAITS, _OTHER_WAITS = (0.5, 2.0, 8.0), (0.0, 0.1, 0.3)
 
 
 class ScorerError(ValueError):
@@ -99,12 +103,39 @@ def _guarded(
     extras: Mapping[str, Any],
     pending: Future | None = None,
 ) -> Any:
-    try:
-        return pending.result() if pending else _start(scorer, columns, extras)
-    except Exception as error:
-        where = _locate(scorer, columns, extras, type(error))
-        hint = " To use a function of one string, wrap it in scorers.lift." if "positional arg" in str(error) else ""
-        raise ScorerError(f"Scorer {name!r} raised {type(error).__name__} on {where}: {error}.{hint}") from error
+    """The scorer's result, or its future. A failure is tried again on the same samples, so none is dropped."""
+    failures: list[Exception] = []
+    while True:
+        try:
+            result = pending if pending and not failures else _start(scorer, columns, extras)
+            result = result.result() if isinstance(result, Future) and (pending or failures) else result
+        except Exception as error:
+            waits = _waits(error)
+            if len(failures) >= len(waits):
+                where = _locate(scorer, columns, extras, type(error))
+                lift = " To use a function of one string, wrap it in scorers.lift." * ("positional arg" in str(error))
+                raise ScorerError(
+                    f"Scorer {name!r} raised {type(error).__name__} on {where}: {error}.{lift}"
+                ) from error
+            time.sleep(waits[len(failures)])
+            failures.append(error.with_traceback(None))  # Its frames may hold a model's activations.
+        else:
+            if failures:
+                warnings.warn(f"Scorer {name!r} raised {type(failures[0]).__name__}, then worked.", stacklevel=2)
+            return result
+
+
+def _waits(error: Exception) -> tuple[float, ...]:
+    """HTTP clients share no base class, so their errors are known by status or by name."""
+    if isinstance(error, ScorerError):  # From an operand of &, | or ~, which has had its attempts.
+        return ()
+    holders = (error, getattr(error, "response", None))
+    for status in (getattr(holder, key, None) for holder in holders for key in ("status_code", "status")):
+        if isinstance(status, int):
+            return _SERVICE_WAITS if status in (408, 429) or status >= 500 else _OTHER_WAITS
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    remote = re.search("Timeout|Connect|Transport|URLError|RateLimit|Unavailable|Overloaded", names)
+    return _SERVICE_WAITS if remote else _OTHER_WAITS
 
 
 def _locate(scorer: ScorerFunction, columns: Mapping[str, list], extras: Mapping[str, Any], kind: type) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
@@ -10,7 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..ebm.declaration import describe
 from ..ebm.target import Target
+from ..lm.adapters import active_adapters
 from ..lm.identity import identify
+from ..lm.places import is_local
 from ..measuring.evaluation import Evaluation
 from ..scorers.base import to_dict
 
@@ -38,11 +39,17 @@ def model_card(
     dataset_name: str | None,
     tags: list[str],
     figures: list[str],
+    vocabulary: int | None,
 ) -> str:
-    """`prompt` shows only the kind of prompts trained on, since users' own are not ours to publish; None for none."""
+    """The card's text, which holds no local path.
+
+    `prompt` shows only the kind of prompts trained on, since users' own are not ours to publish; None for none.
+    `vocabulary` is the number of embeddings, if an adapter's base must be resized to it.
+    """
     lm, declaration = target.reference, target.declaration
-    record, adapter = identify(lm), hasattr(model, "peft_config")
-    local = not record["name"] or Path(record["name"]).exists()
+    record, adapters = identify(lm), active_adapters(model)
+    loaded = model.peft_config[adapters[0]].base_model_name_or_path if adapters else None
+    base, adapted = _public(record["name"]), _public(loaded)
     roles = dict.fromkeys(declaration.features, "logged")
     roles |= {feature: f"mean {describe(*goal)}" for feature, goal in declaration.moments.items()}
     roles |= dict.fromkeys(declaration.constraints, "always")
@@ -59,13 +66,13 @@ def model_card(
     body = environment.get_template("card.md.jinja").render(
         name=name,
         location=location,
-        base=None if local else record["name"],
-        base_location=record["name"],
-        revision=record["revision"],
+        base=base,
+        adapted=adapted,
+        revision=record["revision"] if adapted == base else adapted and model.peft_config[adapters[0]].revision,
+        vocabulary=vocabulary,
         dtype=str(lm.network.base.dtype).removeprefix("torch."),
         quantization=quantization and {**quantization, "llm_int8_threshold": 0.0},
-        adapter=adapter,
-        subfolder=adapter and model.active_adapters[0] != "default" and model.active_adapters[0],
+        adapters=adapters if hasattr(model, "get_base_model") else ["default"] * bool(adapters),
         auto_class="AutoModelForSeq2SeqLM" if lm.network.is_encoder_decoder else "AutoModelForCausalLM",
         lm=lm,
         declared=[{"name": n, "role": role, "scorer": _summary(scorer)} for n, role, scorer in declared],
@@ -85,9 +92,9 @@ def model_card(
         else "chat",
     )
     metadata = ModelCardData(
-        base_model=None if local else record["name"],
-        datasets=dataset_name,
-        library_name="peft" if adapter else "transformers",
+        base_model=base,
+        datasets=_public(dataset_name),
+        library_name="peft" if adapters else "transformers",
         model_name=name,
         pipeline_tag="text-generation",
         tags=list(dict.fromkeys(tags)),
@@ -95,6 +102,18 @@ def model_card(
     return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
 
 
+def _public(name: str | None) -> str | None:
+    return None if not name or is_local(str(name)) else name
+
+
+def _without_paths(data: Any, key: str = "") -> Any:
+    if isinstance(data, dict):
+        return {name: _without_paths(value, name) for name, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_without_paths(value) for value in data]
+    return "(local)" if key in ("model", "tokenizer") and data and not _public(data) else data
+
+
 def _summary(scorer: Any) -> str:
     data = to_dict(scorer)
-    return json.dumps(data, ensure_ascii=False)[:400] if data else "the author's own code"
+    return json.dumps(_without_paths(data), ensure_ascii=False)[:400] if data else "the author's own code"

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from .folders import DRAFT
+
 
 def require_room(folder: str | Path, needed: int) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
@@ -28,18 +30,8 @@ def naming_a_full_disk(folder: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: str | Path) -> Iterator[str]:
-    """A folder to write in. Its files replace those of `folder` only once all are written."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    # `Trainer` uploads nothing whose name starts with an underscore.
-    with TemporaryDirectory(prefix="_saving-", dir=folder) as draft, naming_a_full_disk(folder):
-        yield draft
-        files = [path.relative_to(draft) for path in Path(draft).rglob("*") if path.is_file()]
-        for file in files:
-            Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
-            Path(draft, file).replace(Path(folder, file))
-        # An earlier model's shards would be loaded in place of this one's.
-        if any(file.match("model*.safetensors") for file in files):
-            for pattern in ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"):
-                for stale in set(Path(folder).glob(pattern)) - {Path(folder, file) for file in files}:
-                    stale.unlink()
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty folder on the same disk, so that nothing in `folder` is replaced until all of a save is written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=DRAFT, dir=folder) as draft, naming_a_full_disk(folder):
+        yield Path(draft)
