@@ -1,5 +1,6 @@
 """Both PPO fronts."""
 
+import inspect
 import warnings
 from types import SimpleNamespace
 
@@ -169,6 +170,7 @@ def test_both_configs_parse_and_name_what_is_unused():
         (config,) = HfArgumentParser(ppo.PPOConfig).parse_args_into_dataclasses(
             "--kl_coef 0.3 --lam 1 --vf_coef 1".split()
         )
+    assert "moments" in inspect.signature(ppo.GDCConfig).parameters
     assert config.beta == 0.3 and config.world_size == 1
     (config,) = HfArgumentParser(ppo_loop.PPOConfig).parse_args_into_dataclasses(
         ["--batch_size", "6", "--tracker_kwargs", '{"a": {}}']

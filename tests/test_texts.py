@@ -188,6 +188,32 @@ def test_a_rows_tools_and_options_reach_the_template_without_filler():
         assert spy(stored, [EOS])["prompts"] == row["prompt"]
 
 
+def test_a_null_that_no_table_filled_in_is_kept():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": {"x": None}}}]}
+    spy = Spy(vocabularies.byte_level())
+    assert '{"x": null}' in spy.read([ASK, call, ASK])
+    assert "null" not in spy.read([ASK, call, {**ASK, "tool_calls": None}])  # A table's row, with a message added.
+
+
+def test_a_template_that_misreads_strings_gets_parts():
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
+    assert Spy(tokenizer).read([ASK]) == "The doctor"
+
+
+def test_given_ids_win_over_a_prompt_that_they_do_not_match():
+    spy = Spy(vocabularies.byte_level(), chat_template_kwargs={"thinking": True})
+    ids = spy.tokenizer("he said").input_ids
+    assert spy({"input_ids": ids, "prompt": {"text": "he said"}}, " she")["prompts"] == "he said"
+    assert spy({"input_ids": ids, "prompt": [ASK]}, "she")["completions"][0]["content"] == "she"
+
+
+def test_a_prefill_is_compiled_on_a_line_of_its_own():
+    tokenizer, chat = vocabularies.byte_level(), [{**ASK, "content": "# Add"}, {"role": "assistant", "content": "x ="}]
+    target = Target(network(tokenizer), tokenizer, constraints=scorers.Compiles(with_prompt=True))
+    assert target.log_score(chat, [" 1", " )"]).isfinite().tolist() == [True, False]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -22,8 +22,9 @@ def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
     columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
     if lm.reading.format_1:
         columns["reads_as_format_1"] = [True] * len(ids)
-    elif lm.network.is_encoder_decoder:
-        columns["prompt_separator"] = [" "] * len(ids)
+    elif lm.network.is_encoder_decoder or any(prompt.prefilled for prompt in batch.prompts):
+        apart = " " * lm.network.is_encoder_decoder
+        columns["prompt_separator"] = ["\n" if prompt.prefilled else apart for prompt in batch.prompts]
     if any(prompt.template_kwargs for prompt in batch.prompts):
         columns["prompt_template_kwargs"] = [prompt.template_kwargs for prompt in batch.prompts]
     return columns

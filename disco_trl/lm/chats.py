@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,15 +40,43 @@ class Rendered:
 
 
 def without_filler(value: Any) -> Any:
-    """Arrow gives every mapping in a column the keys of all the others, as nulls. Only `content` means its null."""
-    if isinstance(value, Mapping):
-        kept = {key: item for key, item in value.items() if item is not None or (key == "content" and "role" in value)}
-        return {key: without_filler(item) for key, item in kept.items()}
-    return [without_filler(item) for item in value] if isinstance(value, list | tuple) else value
+    """Arrow gives every mapping at one place in a column the keys of all the others, as nulls.
+
+    Where mappings at one place have different keys and no nulls, Arrow has filled nothing, so the nulls below are
+    meant. A message's null `content` stays too, as templates test for it.
+    """
+    keys: dict[tuple, set[frozenset]] = defaultdict(set)
+    filled: set[tuple] = set()
+
+    def real(item: Mapping) -> list:
+        return [key for key in item if item[key] is not None or (key == "content" and "role" in item)]
+
+    def survey(item: Any, place: tuple) -> None:
+        if isinstance(item, Mapping):
+            keys[place].add(frozenset(item))
+            if len(real(item)) < len(item):
+                filled.add(place)
+            for key, inner in item.items():
+                survey(inner, (*place, key))
+        elif isinstance(item, list | tuple):
+            for inner in item:
+                survey(inner, place)
+
+    def pruned(item: Any, place: tuple) -> Any:
+        if isinstance(item, Mapping) and (len(keys[place]) == 1 or place in filled):
+            return {key: pruned(item[key], (*place, key)) for key in real(item)}
+        return [pruned(inner, place) for inner in item] if isinstance(item, list | tuple) else item
+
+    survey(value, ())
+    return pruned(value, ())
+
+
+def is_chat(messages: Any) -> bool:
+    return isinstance(messages, list) and bool(messages) and all(isinstance(turn, Mapping) for turn in messages)
 
 
 def checked_chat(messages: Any) -> Chat:
-    if not (isinstance(messages, list) and messages and all(isinstance(turn, Mapping) for turn in messages)):
+    if not is_chat(messages):
         raise TypeError(f"A prompt is a string or a list of chat messages, not {messages!r}.")
     chat = without_filler(messages)
     for turn in chat:

@@ -8,7 +8,7 @@ from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 from . import format_1
-from .chats import checked_chat, refuse_media, render, template_options
+from .chats import checked_chat, is_chat, refuse_media, render, template_options
 from .pieces import Pieces
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class PromptEncoder:
             prompt = Prompt(*format_1.prompt(self.lm, row, ids))
         else:
             refuse_media(row, "A dataset row")
-            if ids is not None and "prompt" not in row:
+            if ids is not None and not (isinstance(row.get("prompt"), str) or is_chat(row.get("prompt"))):
                 prompt = self._decoded(ids)
             elif isinstance(row["prompt"], str):
                 prompt = self._text(row["prompt"], ids)
@@ -125,8 +125,8 @@ class PromptEncoder:
             encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
             ids = tuple(encoded.input_ids)
             # After an end of text that the tokenizer adds, a causal model would start another one.
-            ended = ids and encoded.special_tokens_mask[-1] and ids[-1] in (tokenizer.eos_token_id, *lm.stop_ids)
-            if ended and not lm.network.is_encoder_decoder and ids[-1:] != self._pieces.ids(text)[-1:]:
+            ends = tokenizer.eos_token_id, tokenizer.sep_token_id, *lm.stop_ids
+            if ids and encoded.special_tokens_mask[-1] and ids[-1] in ends and not lm.network.is_encoder_decoder:
                 ids = ids[:-1]
             # Text that was templated by hand already holds the BOS that the tokenizer adds.
             ids = ids[1:] if ids[:2] == (tokenizer.bos_token_id,) * 2 else ids
@@ -138,7 +138,10 @@ class PromptEncoder:
         if ids is not None and not (lm.tokenizer.chat_template or options.get("chat_template")):
             return Prompt(ids, chat, spaced=not pieces.end_in_space(ids))
         turn = render(lm.tokenizer, chat, options)
-        ids = pieces.ids(turn.text) if ids is None else ids
+        own = pieces.ids(turn.text)
+        if ids is not None and ids[-1:] != own[-1:]:  # They were made in some other way.
+            return Prompt(ids, chat, spaced=not pieces.end_in_space(ids))
+        ids = own if ids is None else ids
         has_space = turn.opening[-1].isspace() if turn.opening else pieces.space_follows(turn.before)
         stop = next((token for token in pieces.ids(turn.after) if token in lm.stop_ids), None)
         spaced = has_space and not pieces.end_in_space(ids)

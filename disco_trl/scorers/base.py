@@ -133,7 +133,7 @@ def lift(function: Callable[[str], Any]) -> Scorer:
 
 
 def prompt_texts(prompts: Sequence[Any], columns: Mapping[str, Any]) -> list[str]:
-    """Each prompt's text, ready for its completion. A decoder's text is its own, so a space must part the two."""
+    """Each prompt's text, ready for its completion. A decoder's text, or a prefilled turn, is set apart from it."""
     pairs = zip(map(text_of, prompts), columns.get("prompt_separator") or [""] * len(prompts), strict=True)
     return [text + separator if text[-1:].strip() else text for text, separator in pairs]
 

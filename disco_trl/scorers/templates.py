@@ -42,7 +42,7 @@ def whole_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Mapping[
 
 
 def _is_lost(tokenizer: PreTrainedTokenizerBase, chat: Chat, index: int, options: Mapping[str, Any], text: str) -> bool:
-    """A template may rewrite a message. It has lost one only if other content would make no difference."""
+    """A template may rewrite a message. It has lost one only if other content would not appear either."""
     turn = chat[index]
     content, own = turn.get("content"), text_of([turn]).strip()
     if isinstance(content, list) and content and any(list_ in text for list_ in (str(content), json.dumps(content))):
@@ -52,7 +52,7 @@ def _is_lost(tokenizer: PreTrainedTokenizerBase, chat: Chat, index: int, options
         return False
     other = {**turn, "content": MARKER}
     changed = [*chat[:index], in_parts(other) if isinstance(content, list) else other, *chat[index + 1 :]]
-    return rendered(tokenizer, changed, options) == text
+    return MARKER.lower() not in rendered(tokenizer, changed, options).lower()
 
 
 def _in_one_string(turn: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from transformers import TrainerCallback
 
@@ -11,7 +11,7 @@ from .._trl import BaseConfig, get_callable_name
 from ..ebm.fitting import MAX_FIT_SAMPLES
 from ..maths.divergences import pseudo_reward
 from ..scorers.base import to_dict
-from .migration import explain_removed
+from .migration import ExplainsRemoved
 
 DEFAULT_STEPS = 256
 # The search for a rate starts at one small enough to harm no model.
@@ -24,7 +24,7 @@ def option(default: Any, help: str, **metadata: Any) -> Any:
 
 
 @dataclass(repr=False)
-class GDCConfig(BaseConfig):
+class GDCConfig(ExplainsRemoved, BaseConfig):
     """Declares the target, and sets how to train toward it. Other fields are those of `TrainingArguments`.
 
     As in TRL's online trainers, `per_device_train_batch_size` counts completions, `num_generations` of them share a
@@ -111,11 +111,6 @@ class GDCConfig(BaseConfig):
     adam_beta2: float = option(0.99, "Adam's second decay rate.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
     ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """Each subclass gets an `__init__` of its own from `dataclass`, so arguments are checked here."""
-        explain_removed(cls.__name__, [name for name in kwargs if name not in cls.__dataclass_fields__])
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         self._check()

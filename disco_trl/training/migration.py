@@ -4,8 +4,9 @@ import copy
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import Field
+from typing import Any, ClassVar, Self
 
 import torch
 from accelerate import PartialState
@@ -33,14 +34,22 @@ _RENAMED = {
 _GONE = """overwrite_output_dir save_safetensors group_by_length include_tokens_per_second include_inputs_for_metrics
     jit_mode_eval use_ipex use_mps_device half_precision_backend fp16_backend fp16_opt_level tpu_num_cores
     tpu_metrics_debug past_index ray_scope mp_parameters use_legacy_prediction_loop sanity_check""".split()
+_ADVICE = {name: f"Use {new}." for name, new in _RENAMED.items()} | dict.fromkeys(_GONE, "Leave it out.")
+_ADVICE["router_aux_loss_coef"] = "The router's auxiliary loss is not applied. Leave it out."
 
 
-def explain_removed(config: str, unknown: Iterable[str]) -> None:
-    """Say what became of any argument that an older release took."""
-    advice = {name: f"Use {new}." for name, new in _RENAMED.items()} | dict.fromkeys(_GONE, "Leave it out.")
-    advice["router_aux_loss_coef"] = "The router's auxiliary loss is not applied. Leave it out."
-    if found := [f"{config} does not take {name}. {advice[name]}" for name in unknown if name in advice]:
-        raise TypeError(" ".join(found))
+class ExplainsRemoved:
+    """Makes a dataclass say what became of an argument that an older release took.
+
+    The check is in `__new__`, since `dataclass` gives each subclass an `__init__` of its own.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Field]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if removed := [name for name in kwargs if name in _ADVICE and name not in cls.__dataclass_fields__]:
+            raise TypeError(" ".join(f"{cls.__name__} does not take {name}. {_ADVICE[name]}" for name in removed))
+        return super().__new__(cls)
 
 
 def check_objective(name: str, beta: float, gamma: float) -> None:
