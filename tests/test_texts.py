@@ -3,6 +3,7 @@
 import json
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -199,6 +200,13 @@ def test_a_template_that_misreads_strings_gets_parts():
     tokenizer = vocabularies.byte_level()
     tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
     assert Spy(tokenizer).read([ASK]) == "The doctor"
+
+
+def test_a_processors_own_template_is_used():
+    tokenizer = vocabularies.byte_level()
+    template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %} said"
+    spy = Spy(SimpleNamespace(tokenizer=tokenizer, chat_template=template), network(tokenizer))
+    assert tokenizer.decode(spy([ASK], [EOS])["prompt_ids"]) == "The doctor said"
 
 
 def test_given_ids_win_over_a_prompt_that_they_do_not_match():

@@ -8,12 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 from ..lm.identity import check_identity, identify
-from ..lm.loading import load_model
+from ..lm.loading import load_base
 from ..scorers.base import to_dict
 from .fit import FitReport
+from .scorer_places import relocated
 
 if TYPE_CHECKING:
     from .target import Target
@@ -52,6 +54,7 @@ def declared(target: "Target") -> dict[str, Any]:
 
 
 def save(target: "Target", folder: Path) -> None:
+    _check_replaceable(target, folder)
     record = {
         "format_version": FORMAT_VERSION,
         "base_model": identify(target.reference),
@@ -60,6 +63,30 @@ def save(target: "Target", folder: Path) -> None:
         **target.report.to_plain(),
     }
     write_text(folder / FILE_NAME, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
+
+
+def _check_replaceable(target: "Target", folder: Path) -> None:
+    file = folder / FILE_NAME
+    if not file.exists():
+        return
+    try:
+        record = read(file)
+    except (ValueError, NotImplementedError) as error:
+        raise FileExistsError(f"{error} So it is not replaced. Delete it, or choose another folder.") from error
+    if (folder / "training_args.bin").exists():
+        same_text = target.reference.reading.format_1 == record["reads_as_format_1"]
+        if difference := _difference(target, record, folder) or (not same_text and "its scorers read other text"):
+            raise FileExistsError(
+                f"{folder} holds a policy that was trained toward another target: {difference}. Choose another folder."
+            )
+
+
+def _difference(target: "Target", record: Mapping[str, Any], folder: str | Path) -> str | None:
+    """The first way in which the saved declaration is not this target's."""
+    now = declared(target)
+    then = relocated(record, folder, now)
+    changed = (key for key in now if json.dumps(now[key]) != json.dumps(then.get(key)))
+    return next((f"its {key} was {then.get(key)}, and is now {now[key]}" for key in changed), None)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -121,12 +148,10 @@ def restore_same(target: "Target", folder: str | Path) -> None:
             reading.format_1 = record["reads_as_format_1"]
             if target.corpus is not None:
                 target.match_corpus()
-        for key, now in declared(target).items():
-            if json.dumps(now) != json.dumps(then := record["declaration"].get(key)):
-                raise ValueError(
-                    f"{folder} was trained toward another target: its {key} was {then}, and is now {now}. "
-                    "Restore that, or use another output_dir."
-                )
+        if difference := _difference(target, record, folder):
+            raise ValueError(
+                f"{folder} was trained toward another target: {difference}. Restore that, or use another output_dir."
+            )
         restore_fit(target, record)
         undo.pop_all()
 
@@ -135,7 +160,8 @@ def load(
     cls: "type[Target]", source: str | Path, model: Any, tokenizer: Any, scorers: Mapping[str, Any], hub_kwargs: Any
 ) -> "Target":
     record = read(source, **hub_kwargs)
-    arguments, base = dict(record["declaration"]), record["base_model"]
+    run = Path(source).parent if Path(source).is_file() else source
+    arguments = relocated(record, run)
     saved = [*arguments["features"].items(), *arguments["reward_funcs"].items()]
     if missing := [name for name, scorer in saved if scorer is None and name not in scorers]:
         example = ", ".join(f"{name!r}: ..." for name in missing)
@@ -145,11 +171,10 @@ def load(
     for role in ("features", "reward_funcs"):
         arguments[role] = {name: scorers.get(name, scorer) for name, scorer in arguments[role].items()}
     if model is None:
-        if not base["name"]:
-            raise ValueError("The target's base model had no name. Pass it as model=.")
-        model = load_model(base["name"], {"revision": base["revision"]}, base["quantization"])
-    if tokenizer is None and (Path(source) / "tokenizer_config.json").is_file():
-        tokenizer = str(source)
+        model = load_base(record, source, hub_kwargs)
+    optional = {**hub_kwargs, "_raise_exceptions_for_missing_entries": False}
+    if tokenizer is None and cached_file(str(run), "tokenizer_config.json", **optional):
+        tokenizer = AutoTokenizer.from_pretrained(run, **{"trust_remote_code": False, **hub_kwargs})
     target = cls(model, tokenizer, **arguments)
     restore_fit(target, record)
     return target

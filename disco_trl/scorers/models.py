@@ -47,11 +47,18 @@ def run_by_length(rows: Sequence[Sequence[int]], run: Callable[[Tensor, Tensor],
     return torch.stack([results[tuple(row)] for row in rows])
 
 
+def _named(source: Any) -> Any:
+    """A folder by its real path, so that a saved target opens from any working directory."""
+    if not isinstance(source, str | Path):
+        return source
+    return str(Path(source).resolve() if source and Path(source).is_dir() else source)
+
+
 class _SequenceModel(Scorer):
     """Reads text with its own tokenizer. Text that overflows its window loses its start, with a warning."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        model, tokenizer = (str(part) if isinstance(part, Path) else part for part in (model, tokenizer))
+        model, tokenizer = _named(model), _named(tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self._network = load_classifier(model) if isinstance(model, str) else model
         self._placed = not isinstance(model, str)

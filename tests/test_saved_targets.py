@@ -1,6 +1,7 @@
-"""A target saved in format 1 keeps the text that its λ was fitted on."""
+"""A saved target keeps its meaning: the text that format 1 was fitted on, its scorers, and its policy."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import tiny
 import torch
 from tiny import EOS, A, B, C, D
 from tokenizers import decoders, pre_tokenizers
+from transformers import AutoModelForSequenceClassification
 
 from disco_trl import Target, scorers
 from disco_trl.ebm import saving
@@ -65,3 +67,44 @@ def test_a_new_target_reads_whole_texts_even_after_a_refused_resume(tmp_path):
     target.save_pretrained(tmp_path)
     loaded = Target.from_pretrained(tmp_path, BASE, tokenizer())
     assert loaded.given("d", [[A, EOS]]).completions == [" a"] and loaded.reference.encode([CHAT])[0].ids == (B, D, C)
+
+
+@pytest.mark.parametrize("version", [1, saving.FORMAT_VERSION])
+def test_a_scorers_folder_is_found_from_elsewhere_and_after_a_move(tmp_path, monkeypatch, version):
+    def judged(name):
+        return Target(BASE, constraints=~scorers.Classifier(name, "LABEL_0", 0.9), reward_funcs={"r": reward(name)})
+
+    def reward(name):
+        return scorers.Classifier(name, "LABEL_1", logit=True)
+
+    for part in (tiny.model(auto=AutoModelForSequenceClassification), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "old/judge")
+    monkeypatch.chdir(tmp_path / "old")
+    target, file = judged("judge"), tmp_path / "old/run/target.json"
+    target.save_pretrained("run")
+    if version == 1:  # It stored a folder's name as given.
+        text = file.read_text().replace(str(tmp_path / "old/judge"), "judge")
+        file.write_text(json.dumps({**json.loads(text), "format_version": 1}))
+    saving.restore_same(judged("./judge"), "run")
+    monkeypatch.chdir(tmp_path)
+    expected = target.log_score("d", ["a b"])
+    torch.testing.assert_close(Target.from_pretrained("old/run").log_score("d", ["a b"]), expected)
+    shutil.copytree("old", "new")
+    saving.restore_same(judged("new/judge"), "new/run")
+    shutil.rmtree("old")
+    torch.testing.assert_close(Target.from_pretrained("new/run").log_score("d", ["a b"]), expected)
+
+
+def test_saving_replaces_neither_a_strangers_file_nor_a_policys_target(tmp_path):
+    first, second = (Target(BASE, constraints=tiny.HAS[word]) for word in "ab")
+    file = tmp_path / "target.json"
+    file.write_text("[1]")
+    with pytest.raises(FileExistsError, match="not a saved target"):
+        first.save_pretrained(tmp_path)
+    assert file.read_text() == "[1]"
+    file.unlink()
+    second.save_pretrained(tmp_path), first.save_pretrained(tmp_path)
+    (tmp_path / "training_args.bin").touch()
+    first.save_pretrained(tmp_path)
+    with pytest.raises(FileExistsError, match="holds a policy.*its features"):
+        second.save_pretrained(tmp_path)
