@@ -218,6 +218,18 @@ def test_a_run_opens_and_resumes_with_its_base_moved(dtype):
     assert load_model("run").config._name_or_path.endswith("moved")
 
 
+def test_in_fewer_bits_a_renamed_base_is_known_by_its_weights():
+    network = tiny.model("llama", spread=1.0)  # Rounding then moves its scores as much as a large model's.
+    network.save_pretrained("base")
+    make(model_init_kwargs={"dtype": "bfloat16"}).save_model()
+    Path("base").rename("moved")
+    Target.from_pretrained("run", "moved")
+    network.model.layers[0].mlp.up_proj.weight.data *= 1.01
+    network.save_pretrained("moved")
+    with pytest.raises(ValueError, match="made for the base model"):
+        Target.from_pretrained("run", "moved")
+
+
 def test_a_released_folder_with_two_policies_is_refused():
     saved()
     as_released()

@@ -12,6 +12,7 @@ from servers import Hub, serving
 from transformers import AutoModelForCausalLM
 
 from disco_trl import scorers
+from disco_trl.ebm import saving
 
 PUSH = """
 import re, sys, tiny, torch
@@ -39,6 +40,12 @@ for kind, family in [("adapter", "gpt2"), ("full", "t5")]:
     target = Target.from_pretrained(f"user/{kind}", scorers=mine)
     scores = [own.log_score("a", tiny.ALL) for own in (target, trainer.target)]
     torch.testing.assert_close(*scores, atol=1e-5, rtol=0)
+
+try:
+    tiny.trainer(f"{folder}/third", constraints=[tiny.HAS["a"]], push_to_hub=True, hub_model_id="user/adapter")
+    sys.exit("Full weights would have been pushed beside an adapter.")
+except FileExistsError as error:
+    assert "holds an adapter" in str(error)
 """
 
 
@@ -65,6 +72,7 @@ def test_a_push_round_trips_and_leaks_nothing(tmp_path):
         assert {"target.json", "training_args.bin", "figures/moments.png"} <= files.keys()
         assert not [name for name, data in files.items() if b"secret-prompt" in data]
         card = files["README.md"].decode()
+        assert str(tmp_path) not in card and not [name for name in files if name.startswith("_")]
         assert all(
             part in card for part in ("mean 0.7", "| moment b | 0.7 |", "kl&#95;p&#95;pi", "Khalifa", "user/prompts")
         )
@@ -91,4 +99,4 @@ def test_the_adapter_and_its_merged_export_load_without_this_package(tmp_path, s
         AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
     ):
         torch.testing.assert_close(tiny.log_probs(loaded), expected, atol=1e-4, rtol=0)
-    assert json.loads((tmp_path / "merged/target.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "merged/target.json").read_text())["format_version"] == saving.FORMAT_VERSION

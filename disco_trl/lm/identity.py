@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,21 @@ def logits_of(network: Network, ids: torch.Tensor) -> torch.Tensor:
     return network(False, attention_mask=torch.ones_like(inputs["input_ids"]), **inputs)[0].float().cpu()
 
 
+def sample_of(weight: torch.Tensor) -> torch.Tensor:
+    """About a thousand of its values, evenly spread."""
+    return weight.detach().flatten()[:: weight.numel() // 1021 + 1].cpu()
+
+
+def _weights_digest(base: Any) -> str | None:
+    """The same in float32 and bfloat16, on any device, and under a new adapter. None if it was loaded with one."""
+    if hasattr(base, "loaded_adapter") or any(weight.is_meta for weight in base.parameters()):
+        return None
+    adapters = set(getattr(base, "peft_config", ()))
+    own = (weight for name, weight in base.named_parameters() if adapters.isdisjoint(name.split(".")))
+    samples = {sample_of(weight).bfloat16().float().numpy().tobytes() for weight in own}
+    return sha256(b"".join(sorted(samples))).hexdigest()[:32]
+
+
 def identify(lm: "LanguageModel") -> dict[str, Any]:
     """Name, revision and a fingerprint. Names alone mislead: folders move and change, and repositories have aliases."""
     if lm.identity is None:
@@ -57,11 +73,14 @@ def identify(lm: "LanguageModel") -> dict[str, Any]:
         plain = lm.variant()
         plain.use(replace(lm.shortcuts, autocast=None))
         scores = plain.score([(int(token),) for token in prompts], tokens, torch.full((8,), 2))
+        with lm.running():
+            weights = _weights_digest(base)
         lm.identity = {
             "name": name,
             "revision": revision,
             "quantization": quantization.to_dict() if quantization is not None else None,
             "float32": lm.network.is_float32,
+            "weights": weights,
             "fingerprint": [round(value, 5) for value in scores.flatten().tolist()],
         }
     return lm.identity
@@ -70,11 +89,12 @@ def identify(lm: "LanguageModel") -> dict[str, Any]:
 def _gap(found: Mapping[str, Any], record: Mapping[str, Any]) -> float | None:
     """How far two models differ, or None if they are one."""
     gap = float((torch.tensor(found["fingerprint"]) - torch.tensor(record["fingerprint"])).abs().mean())
-    # Rounding moves the fingerprint as much as a light tuning does, so in fewer bits the labels must agree too.
+    # Rounding moves the fingerprint as much as a light tuning does, so in fewer bits weights or labels must agree too.
     revisions = {found["revision"], record["revision"]} - {None}
     labelled_alike = Path(found["name"]).name == Path(record["name"]).name and len(revisions) <= 1
+    same_weights = found["weights"] is not None and found["weights"] == record.get("weights")
     rounded = not (found["float32"] and record["float32"])
-    return None if gap <= (ROUNDED if rounded and labelled_alike else EXACT) else gap
+    return None if gap <= (ROUNDED if rounded and (same_weights or labelled_alike) else EXACT) else gap
 
 
 def is_base_of(model: Any, saved: Mapping[str, Any]) -> bool:
@@ -84,7 +104,7 @@ def is_base_of(model: Any, saved: Mapping[str, Any]) -> bool:
     logits = logits_of(network, torch.stack([prompts, tokens[:, 0]], 1)) / saved["declaration"]["temperature"]
     scores = logits.log_softmax(2).gather(2, tokens[..., None]).flatten().tolist()
     found = {"name": model.config._name_or_path, "revision": None, "float32": network.is_float32}
-    return _gap({**found, "fingerprint": scores}, saved["base_model"]) is None
+    return _gap({**found, "weights": _weights_digest(model), "fingerprint": scores}, saved["base_model"]) is None
 
 
 def check_identity(lm: "LanguageModel", record: Mapping[str, Any]) -> None:

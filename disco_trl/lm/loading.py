@@ -73,11 +73,14 @@ def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | No
     places = [recorded]
     if target and not target["base_model"]["revision"]:
         places = _places(saved.base, saved.name)
-    if hint and (inner := SavedAdapter.find(absolute(hint), {})) and not Path(hint, "config.json").is_file():
-        hint = inner.base
-    if hint:
-        places = [absolute(hint), *places] if target else [*places, absolute(hint)]
-    places = [place for place in dict.fromkeys(places) if place and (Path(place).is_dir() or not is_local(place))]
+    for place in _existing([hint or ""]):
+        if (inner := SavedAdapter.find(place, {})) and not Path(place, "config.json").is_file():
+            places.append(inner.base)
+        elif target:
+            places.insert(0, place)
+        elif Path(place).name == Path(saved.base).name:
+            places.append(place)
+    places = _existing(places)
 
     def load(place: str) -> Any:
         revision = saved.revision if place == recorded else None
@@ -90,7 +93,7 @@ def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | No
         except OSError as error:
             failure = error
             continue
-        if target is None or places == [recorded] or is_base_of(base, target):
+        if target is None or places == [recorded] or _fits(base, target):
             break
         base = None
     if base is None and recorded in places and failure is None:
@@ -112,6 +115,18 @@ def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | No
     return model
 
 
+def _existing(names: list[str]) -> list[str]:
+    """Each once, without the paths at which there is nothing."""
+    return [
+        name for name in dict.fromkeys(map(absolute, names)) if name and (Path(name).is_dir() or not is_local(name))
+    ]
+
+
+def _fits(model: Any, target: Mapping[str, Any]) -> bool:
+    make_exact(model)
+    return is_base_of(model, target)
+
+
 def _places(name: str, run: str | Path) -> list[str]:
     """A path that is relative was so to some other working directory, and a project may have moved as a whole."""
     if Path(name).is_absolute() and Path(name).is_dir():
@@ -126,15 +141,14 @@ def load_base(saved: Mapping[str, Any], source: str | Path, hub_kwargs: Mapping[
         raise ValueError("The target's base model had no name. Pass it as model=.")
     run = Path(source).parent if Path(source).is_file() else source
     adapter = SavedAdapter.find(absolute(run), _hub_options(hub_kwargs))
-    places = [record["name"]] if record["revision"] else list(dict.fromkeys(_places(record["name"], run)))
-    places = [place for place in places if Path(place).is_dir() or not is_local(place)]
+    places = [record["name"]] if record["revision"] else _existing(_places(record["name"], run))
     for place in places:
         try:
             model = load_model(place, {"revision": record["revision"]}, record["quantization"])
         except OSError as error:
             raise FileNotFoundError(f"{error}\nIf the target's base model has moved, pass it as model=.") from error
         model = adapter.resized(model) if adapter else model
-        if place == places[-1] or is_base_of(model, saved):
+        if place == places[-1] or _fits(model, saved):
             return model
     raise FileNotFoundError(f"The target's base model is no longer at {record['name']}. Pass its new place as model=.")
 

@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers.integrations import deepspeed
 
 from .adapters import SavedAdapter
 from .export import cpu_attention, on_plain_copy
-from .identity import EXACT, ROUNDED, logits_of
+from .identity import EXACT, ROUNDED, logits_of, sample_of
 from .loading import load_model, make_exact
 from .network import Network
-
-# The same device and precision leave only the order of sums to differ.
-_SAME_KERNELS = 0.02
 
 
 class MismatchError(ValueError):
@@ -51,7 +49,7 @@ def check_saved(live: Network, folder: Path, merged: bool = False) -> None:
     if expected.shape != found.shape:
         raise MismatchError(f"it has {found.shape[2]} tokens, and the policy has {expected.shape[2]}")
     gap = float(torch.where(expected.isfinite(), expected.exp() * (expected - found).abs(), 0).sum(2).mean())
-    if not gap <= _tolerance(live, saved, merged):
+    if not gap <= (EXACT if saved.is_float32 and not _rounds(live) else ROUNDED):
         raise MismatchError(f"its log-probabilities differ from the policy's by {gap:.3g} nats per token")
     if from_disk and not merged and (name := _changed_weight(live, saved)):
         raise MismatchError(f"its {name} differs from the policy's")
@@ -82,14 +80,11 @@ def _reopen(live: Network, folder: Path) -> tuple[Network, bool]:
     return Network(on_plain_copy(adapter, live.model, base.dtype)), False
 
 
-def _tolerance(live: Network, saved: Network, merged: bool) -> float:
-    mixed = hasattr(live.model, "_original_forward") or any(  # Accelerate's autocast, or FSDP's.
-        type(module).__name__.startswith("FSDP") for module in (live.model, live.base)
-    )
-    if live.computes_in_float32 and saved.is_float32 and not mixed:
-        return EXACT
-    alike = (live.device, live.base.dtype) == (saved.device, saved.base.dtype)
-    return _SAME_KERNELS if alike and not (mixed or merged or getattr(live.base, "is_quantized", False)) else ROUNDED
+def _rounds(live: Network) -> bool:
+    """Accelerate and FSDP can each make a float32 model compute in fewer bits, and so can a GPU."""
+    mixed = hasattr(live.model, "_original_forward") or any(isinstance(m, FSDPModule) for m in live.model.modules())
+    tf32 = live.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return mixed or tf32 or not live.computes_in_float32
 
 
 def _changed_weight(live: Network, saved: Network) -> str | None:
@@ -107,7 +102,7 @@ def _changed_weight(live: Network, saved: Network) -> str | None:
             and other.shape == weight.shape
             and not weight.is_meta
         ):
-            ours, stored = (w.detach().flatten()[:: w.numel() // 1021 + 1].cpu() for w in (weight, other))
+            ours, stored = sample_of(weight), sample_of(other)
             coarser = min(ours.dtype, stored.dtype, key=lambda dtype: dtype.itemsize)
             if not torch.equal(ours.to(coarser), stored.to(coarser)):
                 return name

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
 # Seconds before each new attempt. A service needs time to recover, and what may be a bug should fail fast.
 _SERVICE_WAITS, _OTHER_WAITS = (0.5, 2.0, 8.0), (0.0, 0.1, 0.3)
+_locating = ContextVar("locating", default=False)
 
 
 class ScorerError(ValueError):
@@ -127,7 +129,7 @@ def _guarded(
 
 def _waits(error: Exception) -> tuple[float, ...]:
     """HTTP clients share no base class, so their errors are known by status or by name."""
-    if isinstance(error, ScorerError):  # From an operand of &, | or ~, which has had its attempts.
+    if isinstance(error, ScorerError) or _locating.get():  # An operand of &, | or ~ has had its attempts.
         return ()
     holders = (error, getattr(error, "response", None))
     for status in (getattr(holder, key, None) for holder in holders for key in ("status_code", "status")):
@@ -142,12 +144,15 @@ def _locate(scorer: ScorerFunction, columns: Mapping[str, list], extras: Mapping
     """Bisect for a sample that raises the same error alone, at the cost of about one more batch."""
 
     def fails(start: int, stop: int) -> bool:
+        token = _locating.set(True)
         try:
             result = _start(scorer, {key: values[start:stop] for key, values in columns.items()}, extras)
             if isinstance(result, Future):
                 result.result()
         except Exception as error:
             return type(error) is kind
+        finally:
+            _locating.reset(token)
         return False
 
     completions = columns["completions"]

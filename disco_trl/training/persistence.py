@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
+from huggingface_hub import file_exists
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from transformers import GenerationConfig, TrainerState
 
@@ -60,26 +61,28 @@ class PersistentTrainer(BaseTrainer):
     evaluation: Evaluation | None = None
     evaluated_at: int | None = None
     rescued: Path | None = None
+    hub_model_id: Any
 
     _rescue: Rescue | None = None
     _resumed_step: int | None = None
     _timed_checkpoint: Path | None = None
     _in_checkpoint = False
     _trained_at = 0.0
+    _card_labels: tuple[str | None, list[str]] = (None, [])
 
     @cached_property
     def output(self) -> Output:
         return Output(self._sources)
 
     def _sources(self) -> set[str]:
-        bases = [lm.network.base for lm in (self.policy, self.target.reference)]
-        return {*self._names, *(name for base in bases for name in (base.config._name_or_path, origin(base)[0]))}
+        reference = self.target.reference.network.base
+        return {*self._names, reference.config._name_or_path, origin(reference)[0]}
 
     def remember_settings(self, model: Any) -> None:
         config = model.config.get_text_config()
         self._settings = {name: getattr(config, name) for name in _REWRITTEN if hasattr(config, name)}
         self._generation = copy.deepcopy(model.generation_config)
-        self._names = {absolute(model.config._name_or_path)}
+        self._names = {absolute(model.config._name_or_path), origin(model)[0]}
         # PEFT records the base as it was spelled, and without its revision.
         for adapter in getattr(model, "peft_config", {}).values():
             if name := model.config._name_or_path or adapter.base_model_name_or_path:
@@ -106,7 +109,7 @@ class PersistentTrainer(BaseTrainer):
         self._resumed_step = (
             TrainerState.load_from_json(resumed / "trainer_state.json").global_step if resumed else None
         )
-        self.rescued = self._timed_checkpoint = None
+        self.rescued = self._timed_checkpoint = self.evaluated_at = None
 
         def start() -> None:
             with TemporaryDirectory() as draft:
@@ -245,6 +248,21 @@ class PersistentTrainer(BaseTrainer):
                 path.rename(kept / path.name)
             raise MismatchError(f"{problem} The files are in {kept}.") from error
 
+    def init_hf_repo(self, token: str | None = None, **kwargs: Any) -> None:
+        """Refuse a repository that the run reads, or whose adapter would be loaded in place of full weights."""
+        super().init_hf_repo(token, **kwargs)
+        if not self.is_world_process_zero():
+            return
+        name, args, self.hub_model_id = self.hub_model_id, self.args, None
+        if name.casefold() in {source.casefold() for source in self._names}:
+            raise FileExistsError(f"Pushing to {name} would replace the base model. Choose another hub_model_id.")
+        where = {"revision": args.hub_revision, "token": token or args.hub_token}
+        if not active_adapters(self.model) and file_exists(name, "adapter_config.json", **where):
+            raise FileExistsError(
+                f"{name} holds an adapter, which would be loaded in place of this model. Choose another hub_model_id."
+            )
+        self.hub_model_id = name
+
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`, after an evaluation for the card if the last is out of date."""
         if self.evaluated_at != self.state.global_step:
@@ -273,16 +291,11 @@ class PersistentTrainer(BaseTrainer):
         """Write `README.md`, with the last evaluation if the model has not changed since."""
         if self.is_world_process_zero():
             self.output.claim(folder := Path(self.args.output_dir))
-            self._write_card(folder, model_name, dataset_name, [tags] if isinstance(tags, str) else tags)
+            self._card_labels = dataset_name, [tags] if isinstance(tags, str) else tags or []
+            self._write_card(folder, model_name)
 
-    def _write_card(
-        self,
-        folder: Path,
-        name: str | None = None,
-        dataset_name: str | None = None,
-        tags: list[str] | None = None,
-        merged: bool = False,
-    ) -> None:
+    def _write_card(self, folder: Path, name: str | None = None, merged: bool = False) -> None:
+        dataset_name, tags = self._card_labels
         network, place = self.policy.network, folder.resolve()
         current = self.evaluation if self.evaluated_at == self.state.global_step else None
         fresh = {file for file in folders.ours(folder) if file.stat().st_mtime >= self._trained_at and not self._rescue}
@@ -296,7 +309,7 @@ class PersistentTrainer(BaseTrainer):
             name=name or place.name,
             location=(place == Path(self.args.output_dir).resolve() and self.hub_model_id) or place.name,
             dataset_name=dataset_name,
-            tags=[*self._tag_names, *(tags or [])],
+            tags=[*self._tag_names, *tags],
             figures=[name for name in ("moments", "curves") if current and folder / f"figures/{name}.png" in fresh],
             vocabulary=network.vocabulary if adapter and adapter.tables(network.base) else None,
         )

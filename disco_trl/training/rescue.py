@@ -52,7 +52,7 @@ class Rescue(TrainerCallback):
         self._remember(state.global_step, kwargs["optimizer"], kwargs["lr_scheduler"])
         flags = self.world.gather(lambda: (self.signal, time.monotonic() - self._saved_at >= SAVE_SECONDS))
         if number := next((number for number, _ in flags if number), None):
-            self.signal = number
+            self.signal, self.saving = number, True
             raise Stopped(shared=True)
         if flags[0][1] and args.save_strategy != "no" and not control.should_save:
             control.should_save, self.timed_step = True, state.global_step
@@ -102,6 +102,7 @@ class Rescue(TrainerCallback):
             if number == signal.SIGINT and not first:
                 raise KeyboardInterrupt
         elif not self.began or (not first and (number == signal.SIGINT or self.world.size == 1)):
+            self.saving = True
             raise Stopped(shared=False)
         elif first:
             print("\nSaving a checkpoint after this step. Press Ctrl-C to give the step up.", file=sys.stderr)
