@@ -12,7 +12,7 @@ from disco_trl.ebm.fitting import Fitter
 from disco_trl.ebm.proposal import Sampler
 from disco_trl.ebm.records import Completions, Drawn, total
 from disco_trl.maths.importance import log_partition
-from disco_trl.measuring.evaluation import distinct
+from disco_trl.measuring.statistics import distinct
 
 
 def base_pool(target, prompt, size, cache=Path("runs/pools")):

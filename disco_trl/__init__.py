@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import scorers
-    from .ebm.fitting import UnreachableError
+    from .ebm.fitting import BudgetError, UnreachableError
     from .ebm.proposal import Proposal
     from .ebm.target import Target
     from .measuring.audit import audit
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = version("disco-trl")
 __all__ = [
     "QRS",
+    "BudgetError",
     "DistributionalTrainer",
     "GDCConfig",
     "Proposal",
@@ -31,6 +32,7 @@ __all__ = [
 
 # torch and transformers take seconds to import, so each name loads on first use.
 _HOMES = {
+    "BudgetError": "ebm.fitting",
     "DistributionalTrainer": "training.trainer",
     "GDCConfig": "training.config",
     "Proposal": "ebm.proposal",

@@ -10,7 +10,7 @@ from common import configure, train_and_compare
 
 from disco_trl import QRS, DistributionalTrainer, Target, scorers
 from disco_trl.ebm.tables import Table
-from disco_trl.measuring.evaluation import distinct
+from disco_trl.measuring.statistics import distinct
 
 model, config = configure(
     "runs/code-model",

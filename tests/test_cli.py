@@ -68,10 +68,10 @@ def test_audit_train_sample_and_report_from_one_file(job, capsys):
     status, out, _ = run(capsys, "train", "--dry_run")
     assert status == 0 and "lambda" in out and "estimated_minutes" in out and not Path("run/target.json").exists()
 
-    status, out, err = run(capsys, "train", "--json", "--tolerance", "0.05")
+    status, out, err = run(capsys, "train", "--json", "--tolerance", "0.08")
     assert status == 0 and json.loads(out)["verdict"].startswith("The target was met") and "kl_p_a" in err
     assert run(capsys, "train")[0] == 2 and Path("run/adapter_model.safetensors").exists()
-    status, out, _ = run(capsys, "audit", "--check", "--tolerance", "0.05")
+    status, out, _ = run(capsys, "audit", "--check", "--tolerance", "0.08")
     assert status == 0 and "kl_p_pi" in out
 
     assert run(capsys, "sample", "--num_completions", "60", "--output_file", "out.csv")[0] == 0

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from disco_trl import GDCConfig, Target, scorers
 from disco_trl.ebm import saving
 from disco_trl.ebm.fit import GroupFit
+from disco_trl.maths.caps import Cap
 
 NAMES = st.text(min_size=1, max_size=6)
 NUMBERS = st.floats(-1e6, 1e6)
@@ -36,7 +37,11 @@ def test_a_saved_target_comes_back_whole(tmp_path_factory, declared, temperature
     target = Target(MODEL, TOKENIZER, features=features, moments=moments, **settings)
     lambdas = {name: value for name, (_, value) in declared.items()}
     target.report = target.report.with_groups(
-        {group: GroupFit(lambdas, lambdas, {}, 9, 4.5, (0.1, 0.0), (0.2, 0.0), 0)}
+        {
+            group: GroupFit(
+                lambdas, lambdas, {}, 9, 4.5, (0.1, 0.0), (0.2, 0.0), 0, 0.1, 0.1, 0.0, (Cap(1.0, 2.0, 0.0, 0.0),)
+            )
+        }
     )
     target.save_pretrained(folder := tmp_path_factory.mktemp("target"))
     again = Target.from_pretrained(folder, MODEL, TOKENIZER)

@@ -75,10 +75,15 @@ def test_the_intervals_cover_the_truth_95_times_in_100():
 
 def test_the_base_model_gives_exact_samples_with_no_reference_pass(monkeypatch):
     target = hybrid()
-    log_target = target.log_score(None, ALL)
-    monkeypatch.setattr(target.reference, "score", None)
-    result = QRS(target).sample(3000, seed=0)
-    assert result.diagnostics["exact"] and result.diagnostics["tvd"] < 1e-6 and fits(result.completion_ids, log_target)
+    with monkeypatch.context() as patch:
+        patch.setattr(target.reference, "score", None)
+        result, plain = QRS(target).sample(3000, seed=0), hybrid(moments=None)
+    assert fits(result.completion_ids, target.log_score(None, ALL)) and result.diagnostics["tvd_bound"] < 1e-6
+    # What is left is λ's error, which a target of constraints alone does not have.
+    assert not result.diagnostics["exact"] and result.diagnostics["tvd"] == target.report.groups[""].tvd_error
+    result = QRS(plain).sample(3000, seed=0)
+    assert result.diagnostics["exact"] and result.diagnostics["tvd_high"] == 0
+    assert fits(result.completion_ids, plain.log_score(None, ALL))
 
 
 def test_samples_that_fail_a_constraint_skip_the_reference():
@@ -94,7 +99,7 @@ def test_each_prompt_has_its_own_kappa_and_results_are_in_order():
     result = QRS(hybrid(), tiny.model(seed=1)).sample(3, prompts, acceptance_rate=0.05)
     assert result.prompts == [prompt for prompt in prompts for _ in range(3)]
     assert all("a" in text for text in result.completions)
-    assert len({row["log_kappa"] for row in result.diagnostics["per_prompt"]}) == 21
+    assert len({row["log_kappa"] for row in result.diagnostics["per_prompt"]}) == 3
 
 
 def test_resampling_nears_the_target_at_a_fixed_cost():

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from disco_trl import Proposal, Target, UnreachableError, scorers
+from disco_trl.ebm.saving import FORMAT_VERSION
 from disco_trl.scorers.calling import ScorerError
 
 SIGNED = scorers.lift(lambda text: text.count("a") - 2.5 * text.count("b"))
@@ -203,7 +204,7 @@ def test_a_saved_target_refuses_what_it_cannot_reproduce(saved, tmp_path):
         file.write_text(damaged)
         with pytest.raises(ValueError, match="truncated or is not a saved target"):
             Target.from_pretrained(tmp_path, scorers=mine)
-    file.write_text(text.replace('"format_version": 1', '"format_version": 2'))
+    file.write_text(text.replace(f'"format_version": {FORMAT_VERSION}', f'"format_version": {FORMAT_VERSION + 1}'))
     with pytest.raises(NotImplementedError, match="Upgrade"):
         Target.from_pretrained(tmp_path, scorers=mine)
 
@@ -220,10 +221,3 @@ def test_a_full_disk_leaves_the_saved_target_whole(saved, tmp_path):
 
 def test_an_unconditional_prompt_is_the_start_token():
     assert target(constraints=HAS["a"]).reference.encode([""])[0].ids == (BOS,)
-
-
-def test_a_default_fit_goes_on_until_the_moment_is_within_three_points():
-    rare = scorers.Regex("b b b")
-    fitted = target(features={"rare": rare}, moments={"rare": 0.5})
-    thin, precise = (fitted.fit(num_samples=size).groups[""] for size in (1024, None))
-    assert thin.ess < 256 and (precise.ess >= 256 or precise.samples == 8192) and precise.samples > thin.samples

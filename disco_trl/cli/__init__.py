@@ -26,17 +26,18 @@ One YAML file serves every command. Its keys are the options' names, and flags o
   --moments JSON              the wanted means, such as '{"she": 0.5}'
   --constraints NAME ...      features that must always hold
   --json                      print results as JSON
-  audit:  --check             exit with status 1 if a goal is missed by more than --tolerance
+  audit:  --check             exit with status 1 unless every goal is shown to be within --tolerance
   train:  --dry_run           stop after the fit and the estimate of the time
           --resume_from_checkpoint last
   sample: --num_completions N, --acceptance_rate RATE or --max_tvd TVD, --output_file FILE.jsonl or FILE.csv
+          the same command goes on with an interrupted file; --overwrite replaces one
 
   --help-all                  every option, with those of TRL and transformers (slower)
 """
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns 0 on success, 1 if `audit --check` finds a miss, 2 on bad input and 130 if interrupted."""
+    """Returns 0 on success, 1 if `audit --check` cannot show every goal met, 2 on bad input and 130 if interrupted."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
         print(_HELP % "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()))

@@ -1,9 +1,11 @@
 """`disco-trl audit`."""
 
+import sys
 from typing import Any
 
 from ..ebm.tables import Table
 from ..measuring.audit import audit as audit_models
+from ..measuring.verdicts import overall
 from . import declared
 from .options import Options
 from .shared import DECLARED, declared_target, emit, is_trained
@@ -19,11 +21,15 @@ def audit(options: Options) -> int:
     settings: dict[str, Any] = {name: getattr(config, name) for name in DECLARED} | {"reward_funcs": rewards}
     settings["group_by"] = settings.pop("moments_by")
     if trained and not job.models:
-        settings = {"target": declared_target(options, rewards, prompts)}
+        settings = {"target": declared_target(options, rewards)}
+        settings["target"].cover(prompts, config.fit_samples, config.max_fit_samples, config.seed)
     table = Table()
     for name in names:
         models = {name: declared.model(options, name)}
         shared: dict[str, Any] = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
-        table += audit_models(models, prompts=prompts, **shared, **settings)
-    emit(options, {"audit": table})
-    return int(job.check and any(row.get("met") is False for row in table if row["model"] == names[-1]))
+        table += audit_models(models, prompts=prompts, max_samples=job.max_eval_samples, **shared, **settings)
+    verdict = overall(row.get("verdict") for row in table if row["model"] == names[-1])
+    emit(options, {"audit": table, **({"verdict": verdict} if verdict else {})})
+    if verdict == "inconclusive":
+        print("The samples do not decide every goal. Raise --max_eval_samples or --tolerance.", file=sys.stderr)
+    return int(job.check and verdict != "met")

@@ -11,7 +11,6 @@ from typing import Any
 
 import datasets
 
-from ..ebm.saving import write_text
 from ..scorers.base import suggestion
 
 _SEPARATORS, _TITLE_ROWS = ",;\t|", 20
@@ -140,28 +139,3 @@ def _table(path: Path, main: Sequence[str]) -> Iterator[tuple[int, dict]]:
         raise ValueError(
             f"{path}, line {top + 1 + reader.line_num}, has a stray or unclosed quote: {error}."
         ) from error
-
-
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in (".jsonl", ".csv"):
-        raise ValueError(f"output_file must end in .jsonl or .csv, not {path.name!r}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def json_line(row: dict) -> str:
-    return json.dumps(row, ensure_ascii=False) + "\n"
-
-
-def write_rows(path: Path, rows: list[dict]) -> None:
-    if path.suffix.lower() == ".jsonl":
-        return write_text(path, "".join(map(json_line, rows)))
-    table = io.StringIO()
-    cells = [list(rows[0]), *(row.values() for row in rows)] if rows else []
-    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(_inert, row) for row in cells)
-    write_text(path, "\ufeff" + table.getvalue())  # Excel needs the mark to read UTF-8.
-
-
-def _inert(cell: Any) -> Any:
-    """A leading apostrophe stops a spreadsheet from reading text as a formula."""
-    cell = json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,5 +1,6 @@
 """The options of every command, from flags and a YAML file."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,14 +29,24 @@ class JobArguments:
     reward_funcs: list[str] | None = option(None, "Rewards: model names, module:function, or in YAML, scorers.")
     json: bool = option(False, "Print results as JSON.")
     dry_run: bool = option(False, "train: stop after the fit and the estimate of the time.")
-    overwrite: bool = option(False, "train: replace the run in output_dir.")
+    overwrite: bool = option(False, "train: replace the run in output_dir. sample: replace output_file.")
     models: list[str] | None = option(None, "audit: the models to compare. Unset: the base and the tuned one.")
-    check: bool = option(False, "audit: exit with status 1 if the last model misses a goal.")
-    tolerance: float = option(0.02, "How far a 95 percent interval may be from a goal that counts as met.")
+    check: bool = option(False, "audit: exit with status 1 unless the last model meets every goal.")
+    tolerance: float | None = option(
+        None, "How far from a goal its whole 95 percent interval may be. Unset: a tenth of the feature's deviation."
+    )
+    max_eval_samples: int | None = option(
+        None, "The most samples for a verdict. Unset: 16 times eval_samples, or 4,096 for each group."
+    )
     num_completions: int = option(8, "sample: completions per prompt.")
     acceptance_rate: float | None = option(None, "sample: the share of the proposal's samples to keep.")
     max_tvd: float | None = option(None, "sample: the largest total variation distance from the target.")
+    max_samples: int | None = option(None, "sample: the most draws per prompt. Unset: 2,000 for each completion.")
     output_file: str | None = option(None, "sample: a .jsonl or .csv file. Unset: JSON Lines on standard output.")
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not self.tolerance >= 0:
+            raise ValueError(f"tolerance={self.tolerance} must be at least 0.")
 
 
 @dataclass
@@ -54,6 +65,18 @@ class Options:
     config: GDCConfig
     model: ModelArguments
     results: TextIO
+
+    def files(self) -> list[Path]:
+        """The files that the job reads. Word lists are named only until the scorers are built."""
+        job, found = self.job, []
+        pending: list = [job.dataset_name, job.eval_dataset_name, job.corpus, job.reward_funcs]
+        pending += [self.config.features, self.config.constraints]
+        while pending:
+            node = pending.pop()
+            pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+            if isinstance(node, str) and os.path.isfile(path := os.path.expanduser(node)):
+                found.append(Path(path))
+        return found
 
 
 class _Parser(TrlParser):

@@ -19,13 +19,12 @@ def is_trained(options: Options) -> bool:
     return Path(options.config.output_dir, saving.FILE_NAME).is_file()
 
 
-def declared_target(options: Options, rewards: list, prompts: Any) -> Target:
-    """The declared target, with the run's λ if there is a run, and fitted for any group that has none."""
+def declared_target(options: Options, rewards: list) -> Target:
+    """The declared target, with the run's λ if there is a run."""
     config = options.config
     target = Target(declared.model(options), reward_funcs=rewards, **{name: getattr(config, name) for name in DECLARED})
     if is_trained(options):
         saving.restore_same(target, config.output_dir)
-    target.cover(prompts, config.fit_samples, config.max_fit_samples, config.seed)
     return target
 
 

@@ -1,9 +1,11 @@
 """The result of fitting a target."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ..maths.caps import Cap
 from .tables import Table
 
 
@@ -17,6 +19,10 @@ class GroupFit:
         log_z: log Z, averaged over the group's prompts.
         kl: KL(p‖a), averaged likewise.
         barren: The number of prompts for which no sample met the constraints.
+        moment_error: The largest standard error of a moment under p, in units of its feature's deviation.
+        tvd_error: The typical total variation distance between p and the target that an exact λ would give.
+        unseen: An allowance for the share of p whose λ·φ is above any in the pool.
+        caps: What rejection sampling from the base model costs and gives at each κ. Empty if that is not known.
     """
 
     lambdas: dict[str, float]
@@ -27,6 +33,49 @@ class GroupFit:
     log_z: tuple[float, float]
     kl: tuple[float, float]
     barren: int
+    moment_error: float
+    tvd_error: float
+    unseen: float
+    caps: tuple[Cap, ...]
+
+    def favoured(self, share: float) -> float:
+        """A λ·φ that samples must reach, if they are to stand for all but about this share of p."""
+        return min((cap.log_kappa for cap in self.caps if cap.tvd <= share), default=-math.inf)
+
+    @classmethod
+    def from_plain(cls, record: Mapping[str, Any]) -> "GroupFit":
+        """Format 1 did not record how precise its fit was."""
+        filled = {"moment_error": 1.0, "tvd_error": 0.5 / math.sqrt(max(record["ess"], 1)), "unseen": 0.0, **record}
+        return cls(**{**filled, "caps": tuple(Cap(*cap) for cap in record.get("caps", ()))})
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What a fit must reach.
+
+    Attributes:
+        moments: The largest bias of a moment, in units of its feature's deviation.
+        tvd: The largest distance from the target that the fit may leave.
+    """
+
+    moments: float = math.inf
+    tvd: float = math.inf
+
+    @classmethod
+    def for_rows(cls, rows: float) -> "Precision":
+        """A twenty-fifth of a deviation, or the sampling noise of this many completions if that is larger."""
+        return cls(moments=max(1 / 25, rows**-0.5))
+
+    @property
+    def ess(self) -> float:
+        """The fewest effective samples that could reach it."""
+        return max(2.5 / self.moments, 1 / self.tvd) ** 2
+
+    def shortfall(self, fit: GroupFit) -> float:
+        """About how many times as many samples the fit needs, allowing for two and a half standard errors."""
+        noise, tail = 2 * fit.tvd_error / self.tvd, fit.unseen / self.tvd
+        # The noise falls with the root of that factor, and the unseen tail with the factor itself.
+        return max(2.5 * fit.moment_error / self.moments, noise / 2 + math.sqrt(noise**2 / 4 + tail)) ** 2
 
 
 @dataclass(frozen=True)
@@ -35,11 +84,13 @@ class FitReport:
 
     Attributes:
         groups: Fits by group. Without `moments_by` there is one, named `""`.
-        pinned: Moments of 0 or 1 that proved to be on binary features, which makes them constraints.
+        pinned: Moments of 0 or 1 that proved to be their feature's bound, so that every sample must meet them.
+        exhaustive: Sets of exclusive features whose shares sum to 1, so that every sample must have one of each set.
     """
 
     groups: Mapping[str, GroupFit] = field(default_factory=dict)
     pinned: Mapping[str, float] = field(default_factory=dict)
+    exhaustive: tuple[tuple[str, ...], ...] = ()
 
     def with_groups(self, groups: Mapping[str, GroupFit]) -> "FitReport":
         """With these fits added, or in place of those of the same name."""
@@ -47,11 +98,13 @@ class FitReport:
 
     def to_plain(self) -> dict[str, Any]:
         """The entries of a saved target that hold its fit."""
-        return {"pinned": dict(self.pinned), "fit": {group: asdict(fit) for group, fit in self.groups.items()}}
+        fits = {group: asdict(fit) for group, fit in self.groups.items()}
+        return {"pinned": dict(self.pinned), "exhaustive": self.exhaustive, "fit": fits}
 
     @classmethod
     def from_plain(cls, record: Mapping[str, Any]) -> "FitReport":
-        return cls({group: GroupFit(**fit) for group, fit in record["fit"].items()}, dict(record["pinned"]))
+        fits = {group: GroupFit.from_plain(fit) for group, fit in record["fit"].items()}
+        return cls(fits, dict(record["pinned"]), tuple(map(tuple, record.get("exhaustive", ()))))
 
     @property
     def lambdas(self) -> dict[str, Any]:

@@ -1,210 +1,227 @@
 """Draw pools until λ is known well enough, or say why it cannot be."""
 
+import math
 import warnings
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
+from tqdm.auto import tqdm
 
-from ..lm.prompts import Prompt
-from ..maths.dual import Pool, Solution, solve
-from ..maths.feasibility import Conflict, find_conflict
 from ..maths.groups import index_of, members
-from ..maths.importance import Weighted, effective_size
 from ..scorers.calling import text_of
-from .declaration import describe
-from .drawing import draw_many
-from .fit import GroupFit
+from .boundaries import settle
+from .drawing import blocks
+from .fit import Precision
+from .judging import DEPTH, Judgement, Tally, judge
+from .population import Population, Prompts
 from .proposal import Sampler
-from .records import Drawn, total
-from .selection import select_prompts
+from .records import Drawn
+from .search import Aim, Search, Weigh
 
 if TYPE_CHECKING:
     from .target import Target
 
-FIT_SAMPLES, MAX_FIT_SAMPLES = 1024, 131_072
+FIT_SAMPLES = 1024
+# Unless a budget is given: the most draws to reach the goals at all, and to make them precise.
+MAX_FIT_SAMPLES, MAX_PRECISE_SAMPLES = 131_072, 2_097_152
 # Effective samples per group that give λ to about 0.3, and that a warm start can learn from.
 GOOD_ESS, WORKABLE_ESS = 40.0, 6.0
-# Those that put p's binary moments within about 3 points, and the most samples per group that this is worth.
-PRECISE_ESS, _PRECISE_SAMPLES = 256.0, 8192
-_PER_PROMPT, _STAGES = 64, 3
+# What a default fit spends on a precision that sampling may never ask for.
+UNASKED_SAMPLES = 32_768
+QUIET_SECONDS = 2
+_PER_PROMPT, _PER_GROUP, _STAGES = 64, 8192, 3
 
 
 class UnreachableError(ValueError):
     """No distribution near the model has the declared moments and constraints."""
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """One group's fit. Under a conflict, λ comes as near as it can; with no passing sample there is no fit."""
-
-    fit: GroupFit | None
-    problem: str | None = None
-    hopeless: bool = False
-    # The effective size before rewards weigh in: more samples from a cannot make up for a reward of many β.
-    support: float = 0.0
-    barren: tuple[str, ...] = ()
+class BudgetError(ValueError):
+    """The precision that was asked for takes more draws than are allowed. The message says how many."""
 
 
 class Fitter:
-    """Fits the groups that have no λ yet, and stores them in the target's report.
+    """Fits groups in rounds of draws, which `drawn` counts.
 
-    Without `num_samples`, the pool grows until λ is precise. Otherwise it grows only while it is thin.
+    Without `num_samples`, `fit` goes on until λ is precise. Otherwise it goes on only while a pool is thin.
     """
 
     def __init__(
-        self, target: "Target", num_samples: int | None = None, max_samples: int = MAX_FIT_SAMPLES, seed: int = 0
+        self, target: "Target", num_samples: int | None = None, max_samples: int | None = None, seed: int = 0
     ) -> None:
         self.precise, num_samples = num_samples is None, FIT_SAMPLES if num_samples is None else num_samples
-        if min(num_samples, max_samples) < 1:
-            raise ValueError(f"A fit needs at least one sample, not {min(num_samples, max_samples)}.")
+        if (least := min(num_samples, 1 if max_samples is None else max_samples)) < 1:
+            raise ValueError(f"A fit needs at least one sample, not {least}.")
         self.target, self.num_samples, self.max_samples, self.seed = target, num_samples, max_samples, seed
         self.drawn, self.sampled_prompts = 0, False
+        self._batches: list[Drawn] = []
 
-    def fit(self, prompts: Any, sampler: Sampler, adapt: Callable[[Drawn], Sampler] | None = None) -> Drawn | None:
-        """Returns the last pool. `adapt` turns a thin pool into a better proposal for the next stage."""
-        target = self.target
-        # More samples of the same prompts would not reduce the error that comes from their choice.
-        distinct = self.num_samples // _PER_PROMPT * (4 if self.precise and target.steered else 1)
-        groups, self.sampled_prompts = select_prompts(target, prompts, distinct, self.seed)
-        chosen = [prompt for group, own in groups.items() if group not in target.report.groups for prompt in own]
-        if not chosen:
-            return None
-        each, known = max(min(_PER_PROMPT, self.num_samples), self.num_samples // len(chosen)), target.report.groups
-        budget = max(self.max_samples, 16 * each * len(chosen) if len(groups) > 1 else 0)
-        first = wanted = [prompt for prompt in chosen for _ in range(each)]
-        pool, stage = None, 0
+    def fit(
+        self, prompts: Prompts | Population, sampler: Sampler, adapt: Callable[[Drawn], Sampler] | None = None
+    ) -> Drawn | None:
+        """Fit the groups that have no λ yet, and store them in the target's report.
+
+        `adapt` turns a thin pool into a better proposal for the next stage. A rough fit returns its last pool.
+        """
+        target, before = self.target, self.target.report
+        groups = Population.of(target, prompts, self.seed).groups
+        missing = {group: own for group, own in groups.items() if group not in before.groups}
+        precision = dict.fromkeys(missing, Precision.for_rows(10_000 / len(groups))) if self.precise else {}
         try:
-            while wanted:
-                new = draw_many(target, wanted, sampler, self.seed, "fit", first=self.drawn)
-                pool, self.drawn = Drawn.join([pool, new]), self.drawn + len(new)
-                self._pin(pool)
-                verdicts = self.judge(pool, sampler.draws_from(target.reference))
-                self._refuse(verdicts, only_hopeless=True)
-                target.report = replace(
-                    target.report, groups={**known, **{group: v.fit for group, v in verdicts.items() if v.fit}}
-                )
-                wanted = self._more(pool, verdicts, lenient=adapt is not None and len(pool) >= 4 * len(first))
-                stuck = [v for v in verdicts.values() if v.problem]
-                if adapt and stuck and stage < _STAGES and all(v.fit for v in verdicts.values()) and _rare(stuck):
-                    sampler, pool, wanted, stage = adapt(pool), None, first, stage + 1
-                elif self.drawn + len(wanted) > budget:
-                    break
-            self._refuse(verdicts, only_hopeless=False)
+            searches = self._run(missing, sampler, precision, adapt=adapt)
         except BaseException:
-            target.report = replace(target.report, groups=known)
+            target.report = before
             raise
-        self._warn(verdicts, refits=adapt is not None)
-        return pool
+        target.populations = {**groups, **target.populations, **missing}
+        if searches:
+            self._warn(searches, refits=adapt is not None)
+        return Drawn.join(self._batches) if self._batches else None
 
-    def judge(self, pool: Drawn, from_base: bool = False) -> dict[str, Verdict]:
-        """Fit each group of a pool whose samples have log a and log q."""
+    def search(
+        self,
+        groups: Mapping[str, Population],
+        sampler: Sampler,
+        precision: Mapping[str, Precision],
+        weigh: Weigh | None = None,
+    ) -> dict[str, Search]:
+        """Pools whose fits have each group's precision, or a `BudgetError`. The target is left as it is."""
+        return self._run(groups, sampler, precision, weigh, strict=True)
+
+    def judge(self, pool: Drawn) -> dict[str, Judgement]:
+        """Fit each group of a pool that was drawn elsewhere."""
         index, groups = index_of(map(self.target.group_of, pool.prompts))
-        return {group: self._judge(pool[rows], from_base) for group, rows in zip(groups, members(index), strict=True)}
+        whole, found = Tally.of(pool, pool.group), {}
+        for group, rows in zip(groups, members(index), strict=True):
+            tally = replace(whole[rows], slot=whole.slot[rows].unique(return_inverse=True)[1])
+            found[group] = judge(self.target, tally, tally.untilted(self.target), float(not self.sampled_prompts))
+        return found
 
-    def _pin(self, pool: Drawn) -> None:
-        target = self.target
-        for name in [] if target.report.groups else target.steered:
-            values, (low, high) = target.values(pool, [name]), target.declaration.moments[name]
-            if ((values == 0) | (values == 1)).all() and (low == 1 or high == 0):
-                target.report = replace(target.report, pinned={**target.report.pinned, name: float(low == 1)})
+    def _start(self, groups: Mapping[str, Population], weigh: Weigh | None) -> dict[str, Search]:
+        by_prompt = self.target.declaration.moments_by == "prompt"
+        prompts = max(self.num_samples // _PER_PROMPT // len(groups), 1 if by_prompt or len(groups) == 1 else 4)
+        chosen = sum(min(prompts, len(population)) for population in groups.values())
+        each = max(min(_PER_PROMPT, self.num_samples), self.num_samples // chosen)
+        self._batches = []
+        return {group: Search(self.target, own, prompts, each, weigh) for group, own in groups.items()}
 
-    def _judge(self, pool: Drawn, from_base: bool) -> Verdict:
-        target, names, group = self.target, self.target.steered, pool.group
-        log_weights, features = target.log_weights(pool, tilted=False), target.values(pool, names)
-        if log_weights.isneginf().all():
-            met = {name: int((target.values(pool, [name]) == value).sum()) for name, value in target.required.items()}
-            counts = ", ".join(f"{name!r} in {count}" for name, count in met.items())
-            return Verdict(None, f"None of {len(pool)} samples met every constraint ({counts}).")
-        solution, problem, hopeless = Solution(np.zeros(0), np.zeros(0), 0.0, True), None, False
-        unrewarded = log_weights - target.reward(pool) / target.beta
-        support = float(effective_size(unrewarded, group).sum())
-        if names:
-            low, high = target.bounds
-            samples = Pool.of(features.numpy(), log_weights.numpy(), group.numpy())
-            solution = solve(samples, low, high, sampled_prompts=self.sampled_prompts)
-            if not solution.interior and (conflict := find_conflict(samples, low, high)):
-                problem, hopeless = self._explain(conflict, len(pool)), _well_seen(samples, conflict, low, high)
-                solution = solve(samples, low, high, ridge=0.05)
-            support = solution.ess
-            if target.declaration.rewards:
-                plain = Pool.of(features.numpy(), unrewarded.numpy(), group.numpy())
-                support = solve(plain, low, high, ridge=0.05 * bool(problem)).ess
-        log_weights = log_weights + features @ torch.from_numpy(solution.lambdas)
-        under_p = Weighted(log_weights, group)
-        barren = {text_of(pool.prompts[i].content) for i in (under_p.ess[group] == 0).nonzero()[:, 0].tolist()}
-        fit = GroupFit(
-            lambdas=dict(zip(names, solution.lambdas.tolist(), strict=True)),
-            stderr=dict(zip(names, solution.stderr.tolist(), strict=True)),
-            base=dict(zip(target.declaration.features, pool.features.mean(0).tolist(), strict=True))
-            if from_base
-            else {},
-            samples=len(pool),
-            ess=float(under_p.ess.sum()),
-            log_z=under_p.log_z(),
-            kl=under_p.kl(log_weights + total(pool.log_q) - total(pool.log_a)),
-            barren=len(barren),
-        )
-        return Verdict(fit, problem, hopeless, support, tuple(sorted(barren)))
+    def _run(
+        self,
+        groups: Mapping[str, Population],
+        sampler: Sampler,
+        precision: Mapping[str, Precision],
+        weigh: Weigh | None = None,
+        adapt: Callable[[Drawn], Sampler] | None = None,
+        strict: bool = False,
+    ) -> dict[str, Search]:
+        if not groups:
+            return {}
+        target, known, start, stage = self.target, self.target.report.groups, self.drawn, 0
+        searches = self._start(groups, weigh)
+        first = sum(int(search.wanted.sum()) for search in searches.values())
+        floor = 16 * first if len(groups) > 1 else 0
+        reach = max(self.max_samples or MAX_FIT_SAMPLES, floor)
+        budget = max(self.max_samples or MAX_PRECISE_SAMPLES, floor)
+        with tqdm(
+            desc="Fitting λ", total=first, delay=QUIET_SECONDS, leave=False, disable=sampler.lm.world.rank > 0
+        ) as bar:
+            while active := [search for search in searches.values() if search.wanted.any()]:
+                example = self._draw(active, sampler, bar, keep=not (self.precise or strict))
+                spent, size = self.drawn - start, sum(search.size for search in searches.values())
+                rules, unsure = (target.report.pinned, target.report.exhaustive), False
+                if not known:
+                    features = torch.cat([search.tally.features for search in searches.values()])
+                    unsure = settle(target, features, example, finally_=2 * spent >= reach)
+                changed = rules != (target.report.pinned, target.report.exhaustive)
+                for group, search in searches.items():
+                    if not (changed or search.wanted.any()):
+                        continue
+                    aim = Aim(
+                        GOOD_ESS,
+                        DEPTH,
+                        precision.get(group, Precision()),
+                        math.inf if strict else UNASKED_SAMPLES / len(groups),
+                    )
+                    if not target.steered or (adapt and size >= 4 * first):  # A trainer refits later.
+                        aim = Aim(WORKABLE_ESS, depth=0)
+                    search.update(aim, sampler.draws_from(target.reference) and not weigh)
+                    if (search.judgement.problem or not strict) and search.size >= max(reach / len(groups), _PER_GROUP):
+                        search.wanted.zero_()
+                judged = {group: search.judgement for group, search in searches.items()}
+                self._refuse({g: j for g, j in judged.items() if j.hopeless and not (unsure or strict)})
+                if not strict:
+                    fits = {group: judgement.fit for group, judgement in judged.items() if judgement.fit}
+                    target.report = target.report.with_groups(fits)
+                stuck = [judgement for judgement in judged.values() if judgement.problem]
+                learnable = stuck and not unsure and all(j.fit for j in judged.values()) and _rare(stuck)
+                if adapt and learnable and stage < _STAGES:
+                    sampler, stage = adapt(Drawn.join(self._batches)), stage + 1
+                    searches = self._start(groups, weigh)
+                    continue
+                wanted = sum(int(search.wanted.sum()) for search in searches.values())
+                forecast = max(sum(search.forecast for search in searches.values()), spent + wanted)
+                out = spent + wanted > (reach if len(stuck) == len(judged) else budget)
+                if strict and wanted and not stuck and (out or forecast > 2 * budget):
+                    raise BudgetError(_too_dear(searches, forecast, budget))
+                if out:
+                    break
+                if wanted:
+                    reason = max(searches.values(), key=lambda search: search.wanted.sum()).reason
+                    bar.total = math.ceil(min(forecast, reach if stuck else budget))
+                    bar.set_description(f"Fitting λ ({reason})", refresh=False)
+        self._refuse({group: search.judgement for group, search in searches.items()})
+        return searches
 
-    def _more(self, pool: Drawn, verdicts: dict[str, Verdict], lenient: bool) -> list[Prompt]:
-        """As many samples again for thin groups, and for prompts where nothing passed. A trainer refits later."""
-        needed = WORKABLE_ESS if lenient or not self.target.steered else GOOD_ESS
-        thin = {group for group, verdict in verdicts.items() if verdict.problem or verdict.support < needed}
-        if self.precise and self.target.steered and not thin:
-            rough = {group: verdict.fit for group, verdict in verdicts.items() if verdict.support < PRECISE_ESS}
-            thin = {group for group, fit in rough.items() if fit and 2 * fit.samples <= _PRECISE_SAMPLES}
-        barren = {text for verdict in verdicts.values() for text in verdict.barren}
-        counts = Counter(prompt.key for prompt in pool.prompts)
-        return [
-            prompt
-            for prompt in pool.prompts
-            if self.target.group_of(prompt) in thin or (text_of(prompt.content) in barren and counts[prompt.key] < 512)
-        ]
+    def _draw(self, searches: list[Search], sampler: Sampler, bar: tqdm, keep: bool) -> Drawn:
+        """Give each search what it wants, and return one of the samples."""
+        slots = [torch.repeat_interleave(search.wanted) for search in searches]
+        prompts = [search.prompts[i] for search, own in zip(searches, slots, strict=True) for i in own.tolist()]
+        parts, slot = [], torch.cat(slots)
+        for batch in blocks(self.target, prompts, sampler, self.seed, "fit", first=self.drawn):
+            parts.append(Tally.of(batch, slot[: len(batch)]))
+            slot, self._batches = slot[len(batch) :], self._batches + [batch] * keep
+            bar.update(len(batch))
+        self.drawn += len(prompts)
+        sizes = list(map(len, slots))
+        columns = (column.split(sizes) for column in Tally.join(parts).columns().values())
+        for search, *own in zip(searches, *columns, strict=True):
+            search.parts.append(Tally(*own))
+        return batch[:1]
 
-    def _explain(self, conflict: Conflict, samples: int) -> str:
-        names, goals = self.target.steered, self.target.declaration.moments
-        name = names[conflict.feature]
-        held = [f"{names[other]!r} at {describe(*goals[names[other]])}" for other in conflict.given]
-        held += [f"the constraint on {other!r}" for other in self.target.required]
-        return (
-            f"No λ gives {name!r} a mean of {describe(*goals[name])}{' together with ' * bool(held)}"
-            f"{' and '.join(held)}: on {samples} samples, it can only lie strictly between "
-            f"{conflict.low + 0.0:.4g} and {conflict.high + 0.0:.4g}."
-        )
-
-    def _refuse(self, verdicts: dict[str, Verdict], only_hopeless: bool) -> None:
-        for group, verdict in verdicts.items():
-            if verdict.problem and (verdict.hopeless or not only_hopeless):
+    def _refuse(self, judged: Mapping[str, Judgement]) -> None:
+        for group, judgement in judged.items():
+            if judgement.problem:
                 raise UnreachableError(
-                    f"{f'In group {group!r}: ' * bool(group)}{verdict.problem} Check the scorers and change the goal, "
-                    "or pass a proposal that reaches further."
+                    f"{f'In group {group!r}: ' * bool(group)}{judgement.problem} Check the scorers and change the "
+                    "goal, or pass a proposal that reaches further."
                 )
 
-    def _warn(self, verdicts: dict[str, Verdict], refits: bool) -> None:
-        fits = [verdict.fit for verdict in verdicts.values() if verdict.fit]
-        if barren := [text for verdict in verdicts.values() for text in verdict.barren]:
+    def _warn(self, searches: Mapping[str, Search], refits: bool) -> None:
+        barren = [
+            text_of(prompt.content)
+            for search in searches.values()
+            for prompt, depth in zip(search.prompts, search.judgement.depths.tolist(), strict=False)
+            if not depth
+        ]
+        if barren:
             message = f"No sample met the constraints for {len(barren)} prompts, such as {barren[0][:60]!r}."
             warnings.warn(f"{message} The fit leaves them out.", stacklevel=4)
-        least = min(fit.ess for fit in fits)
+        least = min(self.target.report.groups[group].ess for group in searches)
         if self.target.steered and least < GOOD_ESS and not refits:
             message = f"λ rests on {least:.1f} effective samples, too few to trust."
             warnings.warn(f"{message} Raise max_samples, or pass a proposal nearer to the target.", stacklevel=4)
 
 
-def _rare(verdicts: list[Verdict]) -> bool:
+def _rare(judged: list[Judgement]) -> bool:
     """Whether these pools hold enough to learn from, but so little that a tuned proposal would do far better."""
-    return all(v.fit and WORKABLE_ESS <= v.support <= v.fit.samples / 8 for v in verdicts)
+    return all(j.fit and WORKABLE_ESS <= j.support.sum() <= j.fit.samples / 8 for j in judged)
 
 
-def _well_seen(pool: Pool, conflict: Conflict, low: np.ndarray, high: np.ndarray) -> bool:
-    """Whether more samples are unlikely to help: independent features this common would have met many times."""
-    features = pool.features[:, [*conflict.given, conflict.feature]]
-    unusual = (features != np.median(features, axis=0)).mean(0)
-    if len(features) * unusual.prod() < 12:
-        return False
-    as_one_prompt = replace(pool, prompt=np.zeros_like(pool.prompt))
-    return len(features) >= 512 * pool.prompts or find_conflict(as_one_prompt, low, high) is not None
+def _too_dear(searches: Mapping[str, Search], forecast: float, budget: int) -> str:
+    group, search = max(searches.items(), key=lambda pair: pair[1].forecast)
+    return (
+        f"Making the moments precise would take about {forecast:,.0f} draws, and {budget:,} are allowed: "
+        f"{f'in group {group!r}, ' * bool(group)}{search.reason}. Set max_fit_samples to {2 * forecast:.0f}, ask for "
+        "fewer completions, or train a policy and sample with that as the proposal."
+    )

@@ -85,7 +85,7 @@ def sibling(model: Any, like: LanguageModel, **checks: Any) -> LanguageModel:
     """`model` as a distribution over the same completions as `like`."""
     if isinstance(model, LanguageModel):
         return model
-    loaded = load_model(model)
+    loaded = load_model(model, base=like.network.base.config._name_or_path)
     lm = LanguageModel(
         loaded,
         like.tokenizer,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -96,6 +96,16 @@ class Drawn(Scored):
 
     log_q: Tensor
     log_a: Tensor
+
+
+class Scores(Protocol):
+    """Any record with the scorers' values, as in `Scored`."""
+
+    @property
+    def features(self) -> Tensor: ...
+
+    @property
+    def rewards(self) -> Tensor: ...
 
 
 def joined(columns: list) -> list | Tensor:

@@ -19,11 +19,12 @@ from ..scorers.base import suggestion
 from ..scorers.calling import call_scorers, require_binary, text_of
 from . import saving
 from .corpus import corpus_features
-from .declaration import declare
+from .declaration import declare, describe
 from .fit import FitReport
-from .fitting import MAX_FIT_SAMPLES, Fitter
+from .fitting import Fitter, UnreachableError
+from .population import Population, Prompts
 from .proposal import Sampler, as_sampler
-from .records import Completions, Drawn, Scored, total
+from .records import Completions, Drawn, Scored, Scores, total
 from .scoring import given_completions, scorer_columns
 
 
@@ -94,6 +95,8 @@ class Target:
             choose_shortcuts(model)
         self.reference: LanguageModel = model
         self.report = FitReport()
+        # The prompts that each group's moments are an average over. They are not saved.
+        self.populations: Mapping[str, Population] = {}
         # Keywords for scorers that are not per sample, such as `trainer_state`.
         self.scorer_extras: dict[str, Any] = {}
         self.corpus = corpus
@@ -111,10 +114,10 @@ class Target:
 
     def fit(
         self,
-        prompts: Any = None,
+        prompts: Prompts = None,
         proposal: Any = None,
         num_samples: int | None = None,
-        max_samples: int = MAX_FIT_SAMPLES,
+        max_samples: int | None = None,
         seed: int = 0,
     ) -> FitReport:
         """Find λ. Raises `UnreachableError` if the moments contradict each other or cannot be reached.
@@ -122,19 +125,26 @@ class Target:
         Args:
             prompts: Strings, chats, rows or a dataset. None means unconditional generation.
             proposal: A `Proposal` or model that meets rare features more often than a does.
-            num_samples: The size of the first pool, which doubles while it is too thin. None starts at 1,024, and goes
-                on until the moments are within about 3 points.
-            max_samples: Where the doubling stops.
+            num_samples: The size of the first pool, which grows while it is too thin. None starts at 1,024, and spends
+                up to 32,768 on bringing the moments within 2 points. Sampling refines λ if it needs more.
+            max_samples: The most draws. None means 131,072.
             seed: Fixes the samples.
         """
-        self.report = FitReport()
+        self.report, self.populations = FitReport(), {}
         Fitter(self, num_samples, max_samples, seed).fit(prompts, as_sampler(proposal, self.reference))
         return self.report
 
     def cover(
-        self, prompts: Any, num_samples: int | None = None, max_samples: int = MAX_FIT_SAMPLES, seed: int = 0
+        self,
+        prompts: Prompts | Population,
+        num_samples: int | None = None,
+        max_samples: int | None = None,
+        seed: int = 0,
     ) -> None:
-        """Fit λ for any group of these prompts that has none, and keep the others."""
+        """Fit λ for any group of these prompts that has none, and keep the others.
+
+        A loaded target also learns from this which prompts to refine λ on.
+        """
         if self.declaration.moments:
             Fitter(self, num_samples, max_samples, seed).fit(prompts, Sampler(self.reference))
 
@@ -144,7 +154,7 @@ class Target:
         self.require_fit()
         return self.report.lambdas
 
-    def log_score(self, prompts: Any, completions: Sequence[Any]) -> Tensor:
+    def log_score(self, prompts: Prompts, completions: Sequence[Any]) -> Tensor:
         """The unnormalised log P(x|c) in float64; `-inf` where a constraint fails or a cannot produce x.
 
         Args:
@@ -196,9 +206,18 @@ class Target:
         return {**dict.fromkeys(self.declaration.constraints, 1.0), **self.report.pinned}
 
     @property
+    def constrained(self) -> bool:
+        """Whether b forbids anything."""
+        return bool(self.required or self.report.exhaustive)
+
+    @property
     def bounds(self) -> np.ndarray:
         """The lows and highs of the steered features, `(2, steered)`."""
-        return np.array([self.declaration.moments[name] for name in self.steered]).reshape(-1, 2).T
+        moments = dict(self.declaration.moments)
+        for family in self.report.exhaustive:
+            whole = sum(moments[name][0] for name in family)
+            moments.update({name: (moments[name][0] / whole,) * 2 for name in family})
+        return np.array([moments[name] for name in self.steered]).reshape(-1, 2).T
 
     def require_fit(self) -> None:
         if self.declaration.moments and not self.report.groups:
@@ -216,7 +235,7 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
-    def given(self, prompts: Any, completions: Iterable[Any], truncate: bool = False) -> Scored:
+    def given(self, prompts: Prompts, completions: Iterable[Any], truncate: bool = False) -> Scored:
         """Completions from elsewhere, with their features and rewards. `truncate` cuts them at the length cap."""
         return self.with_scores(given_completions(self.reference, prompts, completions, truncate))
 
@@ -224,22 +243,47 @@ class Target:
         declared, columns = self.declaration, scorer_columns(self.reference, batch)
         completions = columns["completions"]
         features = call_scorers(declared.features, columns, self.scorer_extras)
-        for name in self.required:
-            values = features[name].clip(max=1) if self.report.pinned.get(name) == 0 else features[name]
-            require_binary(name, values, completions, "a constraint, or a feature with a moment of 0 or 1,")
+        for name in declared.constraints:
+            require_binary(name, features[name], completions, "a constraint")
+        for name in declared.moments:
+            if features[name].dtype == bool:
+                self.require_share(name)
         rewards = call_scorers(declared.rewards, columns, self.scorer_extras)
         phi, r = (torch.tensor(np.array([*v.values()], float).reshape(-1, len(batch)).T) for v in (features, rewards))
         return Scored(batch.prompts, batch.ids, batch.lengths, completions, phi, r)
 
-    def values(self, batch: Scored, names: Sequence[str]) -> Tensor:
+    def values(self, batch: Scores, names: Sequence[str]) -> Tensor:
         return batch.features[:, [self.declaration.column(name) for name in names]]
 
-    def passes(self, batch: Scored) -> Tensor:
-        """b, as a mask."""
-        required = self.required
-        return (self.values(batch, list(required)) == torch.tensor(list(required.values()))).all(1)
+    def returns_booleans(self, name: str, example: Completions) -> bool:
+        scorer, columns = {name: self.declaration.features[name]}, scorer_columns(self.reference, example)
+        return call_scorers(scorer, columns, self.scorer_extras)[name].dtype == bool
 
-    def reward(self, batch: Scored) -> Tensor:
+    def require_share(self, name: str) -> None:
+        """Refuse a goal that is no share, for a feature that is binary."""
+        goal = self.declaration.moments[name]
+        if outside := [side for side in goal if math.isfinite(side) and not 0 <= side <= 1]:
+            hint = f" For {outside[0]:g}%, write {outside[0] / 100:g}." * (1 < outside[0] <= 100)
+            raise UnreachableError(
+                f"The goal gives {name!r} a mean of {describe(*goal)}, but that feature is binary, so its mean lies "
+                f"between 0 and 1.{hint}"
+            )
+
+    def conditions(self, batch: Scores) -> dict[str, Tensor]:
+        """A mask for each factor of b."""
+        declared, found = self.declaration, {}
+        for name, values in zip(self.required, self.values(batch, list(self.required)).T, strict=True):
+            low, high = (1.0, 1.0) if name in declared.constraints else declared.moments[name]
+            found[name] = (low <= values) & (values <= high)
+        for family in self.report.exhaustive:
+            found[" or ".join(family)] = self.values(batch, family).sum(1) == 1
+        return found
+
+    def passes(self, batch: Scores) -> Tensor:
+        """b, as a mask."""
+        return torch.stack([torch.ones(len(batch.features), dtype=torch.bool), *self.conditions(batch).values()]).all(0)
+
+    def reward(self, batch: Scores) -> Tensor:
         return batch.rewards @ torch.tensor(self.declaration.reward_weights, dtype=torch.float64)
 
     def coefficients(self, batch: Scored) -> Tensor:
@@ -257,12 +301,17 @@ class Target:
         fits = [self.report.groups[group] for group in groups]
         return torch.tensor([[fit.lambdas[name] for name in self.steered] for fit in fits], dtype=torch.float64)
 
+    def untilted(self, batch: Scores) -> Tensor:
+        """log b + r/β."""
+        return (self.reward(batch) / self.beta).masked_fill(~self.passes(batch), -math.inf)
+
+    def tilts(self, batch: Scored) -> Tensor:
+        """λ·φ."""
+        return (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
+
     def score(self, batch: Scored, tilted: bool = True) -> Tensor:
         """log b + λ·φ + r/β; without λ·φ if not `tilted`."""
-        score = self.reward(batch) / self.beta
-        if tilted:
-            score = score + (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
-        return score.masked_fill(~self.passes(batch), -math.inf)
+        return self.untilted(batch) + self.tilts(batch) if tilted else self.untilted(batch)
 
     def log_weights(self, batch: Drawn, tilted: bool = True) -> Tensor:
         """log P − log q."""

@@ -58,28 +58,41 @@ class Pool:
         weights /= totals[self.prompt]
         return weights, top + np.log(totals), np.add.reduceat(weights[:, None] * self.features, starts)
 
+    def deviations(self, lambdas: np.ndarray) -> np.ndarray:
+        """Each feature's standard deviation under p, over all prompts. A constant feature gets a tiny one."""
+        weights, _, moments = self.tilted(lambdas)
+        return np.sqrt(weights @ (self.features - moments.mean(0)) ** 2 / self.prompts).clip(min=1e-9 * self.scale)
+
 
 @dataclass(frozen=True)
 class Solution:
+    """λ, and what its error means for p.
+
+    Attributes:
+        moment_error: The largest standard error of a moment under p, in units of that feature's deviation.
+        tvd_error: The typical total variation distance between p and the target that an exact λ would give.
+        interior: False when the optimiser missed the moments, or met them only as λ ran off towards infinity.
+    """
+
     lambdas: np.ndarray
     stderr: np.ndarray
-    ess: float
-    # False when the optimiser missed the moments, or met them only as λ ran off towards infinity.
+    moment_error: float
+    tvd_error: float
     interior: bool
 
 
-def solve(
-    pool: Pool, low: np.ndarray, high: np.ndarray, *, sampled_prompts: bool = False, ridge: float = 0.0
-) -> Solution:
+def solve(pool: Pool, low: np.ndarray, high: np.ndarray, share: float = 1.0, ridge: float = 0.0) -> Solution:
     """Maximise the concave dual λ⁺·low − λ⁻·high − E_c log Z(c), with λ = λ⁺ − λ⁻ and both parts ≥ 0.
 
     Args:
         pool: The samples.
         low: Lower bound of each moment, `-inf` for none.
         high: Upper bound of each moment, `inf` for none.
-        sampled_prompts: The pool's prompts are a sample of a larger set, which adds to the standard errors.
+        share: The share of all prompts that the pool holds. Below 1, their choice adds to the errors.
         ridge: A penalty on λ that gives unreachable moments a finite answer.
     """
+    if not len(low):
+        return Solution(np.zeros(0), np.zeros(0), 0.0, 0.0, True)
     centre, scale, merged = pool.features.mean(0), pool.scale, pool.merged()
     standard = Pool((merged.features - centre) / scale, merged.log_weights, merged.prompt)
     sides = np.r_[(low - centre) / scale, -(high - centre) / scale]
@@ -99,19 +112,25 @@ def solve(
     lambdas = np.subtract(*np.split(parts, 2)) / scale
 
     weights, _, moments = pool.tilted(lambdas)
-    missed = np.maximum(low - moments.mean(0), moments.mean(0) - high) / scale
-    interior = bool((missed < 1e-5).all() and np.ptp(pool.features @ lambdas) < 12)
-    ess = float((1 / np.bincount(pool.prompt, weights**2)).sum())
-    return Solution(lambdas, _stderr(pool, lambdas, (lambdas != 0) | (low == high), sampled_prompts), ess, interior)
+    slack = np.minimum(moments.mean(0) - low, high - moments.mean(0)) / scale
+    interior = bool((slack > -1e-5).all() and np.ptp(pool.features @ lambdas) < 12)
 
-
-def _stderr(pool: Pool, lambdas: np.ndarray, binding: np.ndarray, sampled_prompts: bool) -> np.ndarray:
-    """The sandwich estimate. The pseudo-inverse lets collinear features share their λ."""
-    weights, _, moments = pool.tilted(lambdas)
-    deviations = (pool.features - moments[pool.prompt]) / pool.scale * binding
-    terms = weights[:, None] * deviations / pool.prompts
-    inverse = np.linalg.pinv(terms.T @ deviations, rcond=1e-10, hermitian=True)
-    if sampled_prompts and pool.prompts > 1:
-        # The spread between prompts already includes the noise within each.
-        terms = (moments - moments.mean(0)) / pool.scale * binding / np.sqrt(pool.prompts * (pool.prompts - 1))
-    return np.linalg.norm(terms @ inverse, axis=0) / pool.scale
+    within, between = (pool.features - moments[pool.prompt]) / scale, (moments - moments.mean(0)) / scale
+    curvature = (weights[:, None] * within).T @ within / pool.prompts
+    # A heavy sample pulls its prompt's mean toward itself, which hides part of its deviation.
+    terms = (weights / np.sqrt((1 - weights).clip(min=0.25)))[:, None] * within / pool.prompts
+    covariance = terms.T @ terms
+    if share < 1:
+        # The spread between prompts includes the noise within each. One more prompt, two deviations out, stands for
+        # the kinds that were not drawn.
+        spread = between.T @ between / pool.prompts
+        sampled = spread / max(pool.prompts - 1, 1) + (curvature + spread) * 4 / pool.prompts**2
+        covariance = share * covariance + (1 - share) * sampled
+    errors = np.sqrt(covariance.diagonal())
+    # A bound that holds by less than its noise may in truth bind. The pseudo-inverse lets collinear features share λ.
+    binding = (lambdas != 0) | (slack <= 3 * errors)
+    inverse = np.linalg.pinv(curvature * binding * binding[:, None], rcond=1e-10, hermitian=True)
+    stderr = np.sqrt((inverse @ covariance @ inverse).diagonal().clip(min=0)) / scale
+    moment_error = float((errors * binding * scale / pool.deviations(lambdas)).max())
+    tvd_error = float(np.sqrt(max(np.trace(inverse @ covariance), 0)) / 2)
+    return Solution(lambdas, stderr, moment_error, tvd_error, interior)

@@ -9,13 +9,15 @@ import math
 from typing import NamedTuple
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
+from .coverage import depths
 from .groups import group_logsumexp, group_mean, group_sum
 
 # Below this many effective samples per prompt, self-normalised estimates are visibly biased.
 TRUSTED_ESS = 10.0
-_Z = 1.96
+Z = 1.96
 
 
 class Estimate(NamedTuple):
@@ -35,13 +37,21 @@ def mean(values: Tensor, cluster: Tensor | None = None) -> Estimate:
 
 
 def interval(estimate: Estimate, values: Tensor | None = None) -> tuple[float, float]:
-    """A 95% interval. For the mean of binary `values` it is Wilson's, which is not empty at a rate of 0 or 1."""
+    """A 95% interval. For the mean of binary `values` it is Wilson's, which is not empty at a rate of 0 or 1.
+
+    For other `values` it leans toward their longer tail in the same way, which a rare count needs.
+    """
     value, stderr = estimate
-    if values is None or not ((values == 0) | (values == 1)).all():
-        return value - _Z * stderr, value + _Z * stderr
-    shrink = _Z**2 / (value * (1 - value) / stderr**2 if stderr > 0 else len(values))
-    centre, half = value + shrink / 2, math.sqrt(shrink * value * (1 - value) + shrink**2 / 4)
-    return round((centre - half) / (1 + shrink), 12), round((centre + half) / (1 + shrink), 12)
+    if values is None:
+        return value - Z * stderr, value + Z * stderr
+    if ((values == 0) | (values == 1)).all():
+        shrink = Z**2 / len(values)
+        centre, half = value + shrink / 2, math.sqrt(shrink * value * (1 - value) + shrink**2 / 4)
+        return round((centre - half) / (1 + shrink), 12), round((centre + half) / (1 + shrink), 12)
+    quantile, deviations = float(stdtrit(len(values) - 1, 0.975)), values.double() - value
+    lean = quantile**2 * float(deviations.pow(3).mean() / deviations.square().sum().clamp(min=1e-300)) / 2
+    half = math.hypot(quantile * stderr, lean)
+    return value + lean - half, value + lean + half
 
 
 def log_partition(log_weights: Tensor, group: Tensor) -> Tensor:
@@ -65,14 +75,14 @@ class Weighted:
     """Estimates under p from one pool. Prompts with no passing sample say nothing of p, and are left out."""
 
     def __init__(self, log_weights: Tensor, group: Tensor, sampled_prompts: bool = False) -> None:
-        self.group, self.sampled_prompts = group, sampled_prompts
+        self.log_weights, self.group, self.sampled_prompts = log_weights, group, sampled_prompts
         self.weights = normalised(log_weights, group)
         self.log_zs = log_partition(log_weights, group)
         self.ess = effective_size(log_weights, group)
 
     @property
     def trusted(self) -> bool:
-        return bool(self.ess.min() > 0 and self.ess.median() >= TRUSTED_ESS)
+        return bool(self.ess.min() > 0 and depths(self.log_weights, self.group).median() >= TRUSTED_ESS)
 
     def log_z(self) -> Estimate:
         return self._average(self.log_zs, self.weights - 1)

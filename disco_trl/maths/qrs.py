@@ -1,9 +1,14 @@
 """Quasi-rejection sampling: accept x ~ q with probability min(1, w/κ), where w = P/q, to get p_κ ∝ min(P, κq)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.optimize import brentq
+
+# Estimates from each row's count in some resamples, and those resamples' sizes with their failures.
+_Estimator = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class WeightPool:
 
     def __init__(self, log_weights: np.ndarray, features: dict[str, np.ndarray] | None = None) -> None:
         order = np.argsort(log_weights)
-        order = order[np.isfinite(log_weights[order])]
+        order = self._order = order[np.isfinite(log_weights[order])]
         self.size, self.log_weights = len(log_weights), log_weights[order]
         self.features = {name: values[order] for name, values in (features or {}).items()}
 
@@ -30,13 +35,16 @@ class WeightPool:
     def pass_rate(self) -> float:
         return len(self.log_weights) / self.size
 
+    def acceptance(self, log_kappa: float) -> float:
+        return float(np.exp(np.minimum(self.log_weights - log_kappa, 0)).sum() / self.size)
+
     def kappa_for_acceptance(self, rate: float) -> float:
         """log κ. No κ accepts more than the samples that meet the constraints."""
         if rate >= self.pass_rate:
             return float(self.log_weights[0])
 
         def excess(log_kappa: float) -> float:
-            return np.exp(np.minimum(self.log_weights - log_kappa, 0)).sum() / self.size - rate
+            return self.acceptance(log_kappa) - rate
 
         return brentq(excess, self.log_weights[0], self.log_weights[-1] - np.log(rate) + 1)
 
@@ -51,29 +59,46 @@ class WeightPool:
 
     def curve(self, log_kappas: np.ndarray, seed: int = 0, resamples: int = 400) -> Curve:
         """Running sums over the sorted weights give each κ in logarithmic time."""
+        return Curve(np.asarray(log_kappas), self._bootstrap(partial(self._estimate, log_kappas), seed, resamples))
+
+    def outcome(self, log_chances: np.ndarray, seed: int = 0, resamples: int = 400) -> dict[str, np.ndarray]:
+        """A curve's estimates, each `(3,)`, if the samples, in the order given, are kept with any such chances."""
+        log_w, log_chances = self.log_weights - self.log_weights[-1], log_chances[self._order]
+        weights, chances = np.exp(log_w.clip(min=-600)), np.exp(log_chances.clip(min=-600))
+
+        def estimate(counts: np.ndarray, size: np.ndarray) -> dict[str, np.ndarray]:
+            z, kept = counts @ weights, counts @ chances
+            p, drawn = counts * weights / z[:, None], counts * chances / kept[:, None]
+            return {
+                "acceptance_rate": kept / size[:, 0],
+                "tvd": np.abs(p - drawn).sum(1) / 2,
+                "tvd_bound": (1 - kept / z * np.exp((log_w - log_chances).min())).clip(0),
+                "kl": (p @ (log_w - log_chances) + np.log(kept / z)).clip(0),
+                **{name: drawn @ values for name, values in self.features.items()},
+            }
+
+        return self._bootstrap(estimate, seed, resamples)
+
+    def _bootstrap(self, estimate: _Estimator, seed: int, resamples: int) -> dict[str, np.ndarray]:
         generator, rows = np.random.default_rng(seed), len(self.log_weights)
-        estimates = [self._estimate(np.ones((1, rows)), log_kappas)]
+        estimates = [estimate(np.ones((1, rows)), np.array([[self.size]]))]
         block = max(1, 2_000_000 // rows)
         for start in range(0, resamples, block):
             # Poisson counts: a resample of each row, and of the failures, independently.
             counts = generator.poisson(size=(min(block, resamples - start), rows)).astype(float)
-            failures = generator.poisson(self.size - rows, len(counts))
-            kept = counts.any(1)
-            estimates.append(self._estimate(counts[kept], log_kappas, failures[kept]))
+            sizes = counts.sum(1, keepdims=True) + generator.poisson(self.size - rows, (len(counts), 1))
+            estimates.append(estimate(counts[counts.any(1)], sizes[counts.any(1)]))
         summaries = {}
         for name, value in estimates[0].items():
-            spread = np.concatenate([estimate[name] for estimate in estimates[1:]])
+            spread = np.concatenate([found[name] for found in estimates[1:]])
             summaries[name] = np.concatenate([value, np.quantile(spread, [0.025, 0.975], axis=0)])
-        return Curve(np.asarray(log_kappas), summaries)
+        return summaries
 
-    def _estimate(
-        self, counts: np.ndarray, log_kappas: np.ndarray, failures: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]:
+    def _estimate(self, log_kappas: np.ndarray, counts: np.ndarray, size: np.ndarray) -> dict[str, np.ndarray]:
         top = self.log_weights[-1]
         # Weights 600 nats under the largest would be 0, and are too small to matter.
         log_w, log_k = np.maximum(self.log_weights - top, -600), np.maximum(np.asarray(log_kappas) - top, -600)
         weights, kappas, cut = np.exp(log_w), np.exp(log_k), np.searchsorted(log_w, log_k)
-        size = counts.sum(1, keepdims=True) + (self.size - len(log_w) if failures is None else failures[:, None])
 
         def below(values: np.ndarray) -> np.ndarray:
             return np.pad(np.cumsum(counts * values, 1), ((0, 0), (1, 0)))

@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..ebm.drawing import draw_many
-from ..ebm.proposal import Sampler, sibling
+from ..ebm.population import Population, Prompts
+from ..ebm.proposal import sibling
 from ..ebm.tables import Table
 from ..ebm.target import Target
-from .evaluation import PER_PROMPT, Evaluation, describe_samples, evaluate, spread_over
+from .census import Census
+from .evaluation import Evaluation
 
 
 def audit(
     models: Any,
     features: Mapping[str, Any] | None = None,
-    prompts: Any = None,
+    prompts: Prompts = None,
     *,
     target: Target | None = None,
     group_by: str | None = None,
     num_samples: int = 1024,
-    tolerance: float = 0.0,
+    max_samples: int | None = None,
+    tolerance: float | None = None,
     seed: int = 0,
     **settings: Any,
 ) -> Table:
@@ -30,14 +32,16 @@ def audit(
         prompts: Strings, chats, rows or a dataset. None means unconditional generation.
         target: A fitted target. The models must share its vocabulary.
         group_by: `"prompt"` or a column, to also measure each group. A target uses its `moments_by`.
-        num_samples: Completions per model.
-        tolerance: How far an interval may miss its goal and still count as `met`.
+        num_samples: Completions per model. More are drawn while a goal's verdict is open.
+        max_samples: Where that stops. None means 16 times `num_samples`, or 4,096 for each group.
+        tolerance: How far from a goal its whole interval may be. None means a tenth of the feature's deviation.
         seed: Fixes the samples.
         **settings: Without a target, any other arguments of `Target`: `moments` to check, `max_completion_length`,
             `temperature`, `processing_class` and so on.
 
     Returns:
-        Rows of `model`, `quantity`, `feature`, `group`, `value`, `low`, `high`, `stderr`, `goal` and `met`.
+        Rows of `model`, `quantity`, `feature`, `group`, `value`, `low`, `high`, `stderr`, `goal`, `verdict` and `met`.
+        A verdict is `"met"`, `"missed"` or `"inconclusive"`, and `met` says whether it is the first.
     """
     if target is not None and (features or group_by or settings):
         raise ValueError("A target fixes the features, the groups and the sampling settings. Pass it or them.")
@@ -47,27 +51,31 @@ def audit(
         raise ValueError(f"num_samples={num_samples} is too few for an interval.")
     declared = {"features": features, "moments_by": group_by, **settings}
     found = _evaluations(_labelled(models), target, declared, prompts, num_samples, seed)
-    return Table({"model": label, **row} for label, evaluation in found for row in evaluation.table(tolerance))
+    return Table(
+        {"model": label, **row}
+        for label, evaluation in found
+        for row in evaluation.decided(tolerance, max_samples).table(tolerance)
+    )
 
 
 def _evaluations(
-    models: Mapping[str, Any], target: Target | None, declared: dict, dataset: Any, samples: int, seed: int
+    models: Mapping[str, Any], target: Target | None, declared: dict, prompts: Prompts, samples: int, seed: int
 ) -> Iterator[tuple[str, Evaluation]]:
     """One model is loaded at a time."""
     if target is None:
         for label, model in models.items():
             own = Target(model, **declared)
-            prompts, sampled = spread_over(own, dataset, samples, samples, seed)
             yield (
                 label,
-                describe_samples(own, draw_many(own, prompts, Sampler(own.reference), seed, measuring=True), sampled),
+                Evaluation.of(own, Census.take(Population.of(own, prompts, seed), own.reference, samples, seed)),
             )
         return
     target.require_fit()
-    prompts, sampled = spread_over(target, dataset, samples, samples // PER_PROMPT, seed)
-    base = draw_many(target, prompts, Sampler(target.reference), seed, "base", measuring=True)
+    population = Population.of(target, prompts, seed)
+    base = Census.take(population, target.reference, samples, seed, "base")
     for label, model in models.items():
-        yield label, evaluate(target, sibling(model, target.reference), base, sampled, seed)
+        census = Census.take(population, sibling(model, target.reference), samples, seed, "policy")
+        yield label, Evaluation.against(target, census, base)
 
 
 def _labelled(models: Any) -> Mapping[str, Any]:

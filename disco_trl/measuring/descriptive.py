@@ -1,5 +1,6 @@
 """Describe a corpus by its moments, and a model by how far it is from them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -10,14 +11,13 @@ import torch
 
 from ..ebm.corpus import corpus_features, corpus_rows
 from ..ebm.drawing import draw_many
+from ..ebm.population import STREAM_ROWS, Population
 from ..ebm.proposal import Sampler
-from ..ebm.selection import STREAM_ROWS
 from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..maths.dual import Pool, solve
 from ..maths.feasibility import find_conflict
 from ..maths.importance import Estimate, Weighted, interval, mean
-from .evaluation import spread_over
 
 
 def measure_moments(corpus: Any, features: Mapping[str, Any], model: Any, **settings: Any) -> Table:
@@ -66,7 +66,9 @@ def descriptive_gap(
     measured = corpus_features(target, corpus)
     rows = [prompt for prompt, _ in islice(corpus_rows(corpus), STREAM_ROWS)]
     prompted = any(row["prompt"] for row in rows)
-    prompts, sampled = spread_over(target, rows if prompted else None, num_samples, num_samples // 128, seed)
+    population, distinct = Population.of(target, rows if prompted else None, seed), max(1, num_samples // 128)
+    prompts, sampled = population.take(distinct), population.share(distinct) < 1
+    prompts = prompts * math.ceil(num_samples / len(prompts))
     pool = draw_many(target, prompts, Sampler(target.reference), seed, measuring=True)
 
     def closed(columns: list[int]) -> Estimate | None:

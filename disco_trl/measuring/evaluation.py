@@ -1,199 +1,146 @@
-"""Measure a model against a target, on fresh samples."""
+"""Measure a model against its goals, on fresh samples."""
 
-import math
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from ..ebm.boundaries import is_surely_binary
 from ..ebm.declaration import describe
-from ..ebm.drawing import draw_many
-from ..ebm.proposal import Sampler
-from ..ebm.records import Drawn, Scored, total
-from ..ebm.selection import select_prompts
+from ..ebm.records import Drawn, total
 from ..ebm.tables import Table
 from ..ebm.target import Target
-from ..lm.model import LanguageModel
-from ..lm.prompts import Prompt
-from ..maths.groups import index_of, members
-from ..maths.importance import Estimate, Weighted, interval, mean
+from ..maths.importance import Estimate, mean
+from ..scorers.base import to_dict
+from .census import Census
+from .distances import distances
+from .statistics import Quantity, between_prompts, distinct, goals, sample_values
+from .verdicts import Goal, Measure, Verdict, overall
 
-# Estimates under p are normalised per prompt, so they want this many samples of each.
-PER_PROMPT = 32
-
-
-@dataclass(frozen=True)
-class Quantity:
-    """What is measured: `kind`, such as `moment` or `tvd`, and for a moment its feature and group."""
-
-    kind: str
-    feature: str = ""
-    group: str | None = None
-
-    def __str__(self) -> str:
-        return "/".join(
-            [self.kind, *[self.feature] * bool(self.feature), *[self.group or ""] * (self.group is not None)]
-        )
+# The default budget for a verdict: this many times the first samples, or this many for each group, up to a limit.
+_GROWTH, _PER_GROUP, _MOST = 16, 4096, 524_288
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`estimates` have standard errors and `figures` do not. `samples` are the model's own."""
+    """A model's measures. `others` do not change with more samples, and `figures` have no standard error."""
 
     target: Target
-    estimates: dict[Quantity, Estimate]
-    samples: Drawn
+    census: Census
+    others: dict[Quantity, Measure]
     figures: dict[str, float] = field(default_factory=dict)
     # The base model on the same prompts.
     base: "Evaluation | None" = None
+    # What `decided` last drew for.
+    tolerance: float | None = None
+
+    @classmethod
+    def of(cls, target: Target, census: Census) -> "Evaluation":
+        """What the model's own samples show."""
+        first, declared = census.first, target.declaration
+        others = {}
+        if declared.moments and declared.moments_by != "prompt" and min(len(census.population), census.size // 32) > 1:
+            for name in declared.moments:
+                found = between_prompts(target.values(census.panel.samples, [name])[:, 0], census.panel)
+                others.update({Quantity(kind, name): measure for kind, measure in found.items()})
+        for n in (1, 2, 3):
+            if first.lengths.max() >= n:
+                others[Quantity(f"distinct_{n}")] = Measure.of(distinct(first.completion_ids, n))
+        for name in declared.moments:
+            # A built-in scorer that returns numbers counts something, and may be 2 however seldom.
+            if not to_dict(declared.features[name]) and is_surely_binary(target.values(first, [name])):
+                target.require_share(name)
+        return cls(target, census, others)
+
+    @classmethod
+    def against(cls, target: Target, own: Census, base: Census) -> "Evaluation":
+        """Also the divergences from a fitted target. `base` holds a's samples of the same prompts."""
+        found = distances(target, own.lm, own.panel, base.panel)
+
+        def measured(census: Census, moved: Estimate, estimates: dict[str, Estimate]) -> "Evaluation":
+            plain = cls.of(target, census)
+            more = {Quantity(name): Measure.of(value) for name, value in {"kl_pi_a": moved, **estimates}.items()}
+            return replace(plain, others={**plain.others, **more})
+
+        after = measured(own, mean(total(own.first.log_q) - total(own.first.log_a)), found.policy)
+        return replace(after, figures=found.figures, base=measured(base, Estimate(0.0, 0.0), found.base))
 
     @property
-    def goals(self) -> dict[str, tuple[float, float]]:
+    def samples(self) -> Drawn:
+        return self.census.first
+
+    @property
+    def goals(self) -> dict[str, Goal]:
         declared = self.target.declaration
         return {**declared.moments, **dict.fromkeys(declared.constraints, (1.0, 1.0))}
 
-    def comparison(self, tolerance: float = 0.0) -> Table:
-        """As `table`, with the base model's value and interval as `before`, and this model's as `after`."""
-        names = ("quantity", "feature", "group")
-        before = {tuple(map(row.get, names)): row for row in self.base.table()} if self.base else {}
-        rows = Table()
-        for row in self.table(tolerance)[: len(self.estimates)]:
-            rows.append({name: row[name] for name in (*names, "goal")})
-            for when, source in (("before", before.get(tuple(map(row.get, names)), {})), ("after", row)):
-                rows[-1] |= {
-                    when: source.get("value"),
-                    f"{when}_low": source.get("low"),
-                    f"{when}_high": source.get("high"),
-                }
-            rows[-1]["met"] = row["met"]
-        return rows
+    @cached_property
+    def measures(self) -> dict[Quantity, Measure]:
+        declared, values = self.target.declaration, sample_values(self.target, self.census.everyone, False)
+        moments = {quantity: values.pop(quantity) for quantity in list(values) if quantity.kind.startswith("moment")}
+        if declared.moments_by is not None:
+            pool, groups = self.census.by_group
+            for group, rows in groups.items():
+                columns = zip(declared.features, pool.features[rows].T, strict=True)
+                moments.update({Quantity("moment", name, group): column for name, column in columns})
+        return {quantity: Measure.of_mean(column) for quantity, column in {**moments, **values}.items()} | self.others
+
+    def verdicts(self, tolerance: float | None = None, among: int = 1) -> dict[Quantity, Verdict]:
+        """A `tolerance` is absolute. None means a tenth of each feature's deviation at its goal."""
+        if tolerance is not None and not tolerance >= 0:
+            raise ValueError(f"tolerance={tolerance} must be at least 0.")
+        wanted = self.goals
+        return {
+            quantity: measure.verdict(wanted[quantity.feature], tolerance, among)
+            for quantity, measure in self.measures.items()
+            if quantity.kind == "moment" and quantity.feature in wanted
+        }
+
+    def decided(self, tolerance: float | None = None, max_samples: int | None = None) -> "Evaluation":
+        """With more samples, until each goal is met or clearly missed, or `max_samples` have been drawn in all."""
+        now, least = replace(self, tolerance=tolerance), _GROWTH * self.census.size
+        while True:
+            # Among many goals, some look missed by chance.
+            verdicts = now.verdicts(tolerance)
+            clear = {q for q, verdict in now.verdicts(tolerance, len(verdicts) + 1).items() if verdict == "missed"}
+            open_ = {q.group for q, verdict in verdicts.items() if verdict != "met" and q not in clear}
+            groups = len({quantity.group for quantity in verdicts}) - 1
+            most = max_samples or max(least, 0 if clear else min(_PER_GROUP * groups, _MOST))
+            if not open_ or len(now.census) >= most:
+                return now
+            now = replace(now, census=now.census.doubled(open_ - {None} or open_, most))
+
+    def verdict(self, tolerance: float | None = None) -> Verdict | None:
+        return overall(self.verdicts(tolerance).values())
 
     def metrics(self) -> dict[str, float]:
         """Flat, with each standard error under its estimate's name and `_se`."""
         flat = {}
-        for quantity, (value, stderr) in self.estimates.items():
-            flat[str(quantity)], flat[f"{quantity}_se"] = value, stderr
+        for quantity, measure in self.measures.items():
+            flat[str(quantity)], flat[f"{quantity}_se"] = measure.value, measure.stderr
         return {**flat, **goals(self.target), **self.figures}
 
-    def table(self, tolerance: float = 0.0) -> Table:
-        """A row per estimate, with its 95% interval. A goal is `met` if the interval comes within `tolerance` of it."""
-        wanted, rows = self.goals, Table()
-        statistics = sample_statistics(self.target, self.samples)
-        for quantity, estimate in self.estimates.items():
-            low, high = interval(estimate, statistics[quantity][0] if quantity in statistics else None)
+    def table(self, tolerance: float | None = None) -> Table:
+        """A row per measure with its 95% interval and, if it has a goal, its verdict. Then the `figures`."""
+        wanted, verdicts, rows = self.goals, self.verdicts(tolerance), Table()
+        for quantity, measure in self.measures.items():
+            verdict = verdicts.get(quantity)
             row: dict[str, Any] = {"quantity": quantity.kind, "feature": quantity.feature, "group": quantity.group}
-            row.update(value=estimate.value, low=low, high=high, stderr=estimate.stderr, goal=None, met=None)
-            if quantity.kind == "moment" and (goal := wanted.get(quantity.feature)):
-                met = low - tolerance <= goal[1] and goal[0] <= high + tolerance
-                row.update(goal=describe(*goal), met=met)
-            rows.append(row)
+            row.update(value=measure.value, low=measure.low, high=measure.high, stderr=measure.stderr)
+            row.update(goal=verdict and describe(*wanted[quantity.feature]), verdict=verdict)
+            rows.append({**row, "met": verdict and verdict == "met"})
         return Table(rows + [{"quantity": name, "feature": "", "value": value} for name, value in self.figures.items()])
 
-
-def sample_statistics(target: Target, batch: Scored, by_group: bool = True) -> dict[Quantity, tuple[Tensor, Any]]:
-    """The values whose mean describes the distribution that drew the batch, and the rows that they come from."""
-    declared, passes, everyone = target.declaration, target.passes(batch), slice(None)
-    found: dict[Quantity, tuple[Tensor, Any]] = {}
-    columns = dict(zip(declared.features, batch.features.T, strict=True))
-    for name, column in columns.items():
-        found[Quantity("moment", name)] = column, everyone
-        if target.required and name not in target.required and passes.any():
-            found[Quantity("moment_passing", name)] = column[passes], passes
-    if by_group and declared.moments_by is not None:
-        index, groups = index_of(map(target.group_of, batch.prompts))
-        for group, rows in zip(groups, members(index), strict=True):
-            found.update({Quantity("moment", name, group): (column[rows], rows) for name, column in columns.items()})
-    if target.required:
-        found[Quantity("constraint_rate")] = passes.double(), everyone
-    if declared.rewards:
-        found[Quantity("reward")] = target.reward(batch), everyone
-    if len(declared.rewards) > 1:
-        found.update(
-            {Quantity("reward", n): (v, everyone) for n, v in zip(declared.rewards, batch.rewards.T, strict=True)}
-        )
-    return {**found, Quantity("length"): (batch.lengths.double(), everyone)}
+    def comparison(self, tolerance: float | None = None) -> Table:
+        """As `table`, with the base model's value and interval as `before`, and this model's as `after`."""
+        rows, before = Table(), self.base.measures if self.base else {}
+        for (quantity, after), row in zip(self.measures.items(), self.table(tolerance), strict=False):
+            rows.append({name: row[name] for name in ("quantity", "feature", "group", "goal")})
+            for when, measure in (("before", before.get(quantity)), ("after", after)):
+                ends = (measure.value, measure.low, measure.high) if measure else (None,) * 3
+                rows[-1].update(zip((when, f"{when}_low", f"{when}_high"), ends, strict=True))
+            rows[-1].update(verdict=row["verdict"], met=row["met"])
+        return rows
 
 
-def goals(target: Target) -> dict[str, float]:
-    """Each moment's goal, named to sort beside it."""
-    found = {}
-    for name, (low, high) in target.declaration.moments.items():
-        sides = {"goal": low} if low == high else {"goal_low": low, "goal_high": high}
-        found.update({f"moment/{name}_{side}": value for side, value in sides.items() if math.isfinite(value)})
-    return found
-
-
-def distinct(completions: list[list[int]], n: int) -> Estimate:
-    """The share of token n-grams that are distinct, pooled over the samples. It falls as the sample grows."""
-    holders: dict[tuple[int, ...], set[int]] = defaultdict(set)
-    for sample, ids in enumerate(completions):
-        for gram in zip(*(ids[i:] for i in range(n)), strict=False):
-            holders[gram].add(sample)
-    sizes = torch.tensor([max(len(ids) - n + 1, 0) for ids in completions], dtype=torch.float64)
-    alone = torch.tensor([min(held) for held in holders.values() if len(held) == 1], dtype=torch.long)
-    # The jackknife: leaving a sample out removes the n-grams that it alone holds.
-    without = (len(holders) - alone.bincount(minlength=len(sizes))) / (sizes.sum() - sizes)
-    return Estimate(float(len(holders) / sizes.sum()), mean(without).stderr * (len(sizes) - 1))
-
-
-def spread_over(target: Target, dataset: Any, samples: int, distinct: int, seed: int = 0) -> tuple[list[Prompt], bool]:
-    """`samples` prompts or just over: about `distinct` of the dataset's, equally often. Also whether some are not."""
-    groups, sampled = select_prompts(target, dataset, max(1, distinct), seed)
-    prompts = [prompt for own in groups.values() for prompt in own]
-    return [prompt for prompt in prompts for _ in range(math.ceil(samples / len(prompts)))], sampled
-
-
-def describe_samples(target: Target, batch: Drawn, sampled_prompts: bool) -> Evaluation:
-    """If the prompts are a sample of more, their choice is part of the error."""
-    estimates = {
-        quantity: mean(values, batch.group[rows] if sampled_prompts else None)
-        for quantity, (values, rows) in sample_statistics(target, batch).items()
-    }
-    ids = batch.completion_ids
-    estimates.update({Quantity(f"distinct_{n}"): distinct(ids, n) for n in (1, 2, 3) if batch.lengths.max() >= n})
-    return Evaluation(target, estimates, batch)
-
-
-def evaluate(target: Target, policy: LanguageModel, base: Drawn, sampled_prompts: bool, seed: int) -> Evaluation:
-    """Moments, divergences and ESS.
-
-    The estimates under p use an equal mixture of π and a as proposal. Samples from π alone would miss the modes that
-    it has lost, and those from a alone would rarely meet the target.
-
-    Args:
-        target: A fitted target.
-        policy: π.
-        base: Samples from a. The policy completes the same prompts.
-        sampled_prompts: The prompts are a sample of more.
-        seed: Fixes the policy's samples.
-    """
-    own = draw_many(target, base.prompts, Sampler(policy), seed, "policy", measuring=True)
-    divergences = {"kl_pi_a": mean(total(own.log_q) - total(own.log_a), own.group if sampled_prompts else None)}
-
-    passing = target.passes(base).nonzero()[:, 0]
-    log_pi = base.log_a.clone()  # Samples that fail have no weight, whatever this holds for them.
-    log_pi[passing] = policy.world.score(policy, *base[passing].sequences)
-    both = Drawn.join([own, replace(base, log_q=log_pi)])
-    log_pi, log_a, score = total(both.log_q), total(both.log_a), target.score(both)
-    log_mixture = torch.logaddexp(log_pi, log_a) - math.log(2)
-    under_p = Weighted(log_a + score - log_mixture, both.group, sampled_prompts)
-    if under_p.ess.any():
-        divergences["kl_p_pi"] = under_p.kl(log_a + score - log_pi)
-        divergences["kl_p_a"] = under_p.kl(score)
-        divergences["tvd"] = under_p.tvd((log_pi - log_mixture).exp())
-        divergences["log_z"] = under_p.log_z()
-    figures: dict[str, Any] = {
-        "ess": under_p.ess.sum(),
-        "ess_per_prompt": under_p.ess.median(),
-        "trusted": under_p.trusted,
-    }
-    estimates = describe_samples(target, own, sampled_prompts).estimates
-    estimates.update({Quantity(name): estimate for name, estimate in divergences.items()})
-    before = describe_samples(target, base, sampled_prompts)
-    before.estimates[Quantity("kl_pi_a")] = Estimate(0.0, 0.0)
-    if under_p.ess.any():
-        before.estimates[Quantity("kl_p_pi")] = divergences["kl_p_a"]
-        before.estimates[Quantity("tvd")] = under_p.tvd((log_a - log_mixture).exp())
-    return Evaluation(target, estimates, own, {name: float(value) for name, value in figures.items()}, before)
+def sample_statistics(target: Target, batch: Any, by_group: bool = True) -> dict[Quantity, tuple[Any, None]]:
+    return {quantity: (values, None) for quantity, values in sample_values(target, batch, by_group).items()}

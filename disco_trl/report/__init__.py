@@ -1,6 +1,7 @@
 """One self-contained HTML page per run, and its figures as images."""
 
 import base64
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..ebm.saving import write_text
-from .record import run_record
+from ..measuring.statistics import LABELS
+from ..training import folders
+from .record import migrated, run_record
 
 __all__ = ["folder_of", "render_report", "run_record", "write_report"]
 
@@ -18,18 +21,20 @@ def folder_of(output_dir: str | Path) -> Path:
     return Path(output_dir, "_report")
 
 
-def write_report(trainer: Any, tolerance: float = 0.02) -> dict[str, Any]:
+def write_report(trainer: Any, tolerance: float | None = None, max_samples: int | None = None) -> dict[str, Any]:
     """Evaluate if need be, then write `_report/report.html`, `_report/run.json` and `figures/*.png` in `output_dir`.
 
     Args:
         trainer: A `DistributionalTrainer`.
-        tolerance: How far a 95% interval may be from a goal that counts as met.
+        tolerance: How far from a goal its whole 95% interval may be. None means a tenth of the feature's deviation.
+        max_samples: The most samples for a verdict. None means 16 times `eval_samples`, or 4,096 for each group.
 
     Returns:
-        The record that the page shows, with its `verdict` and `results`.
+        The record that the page shows, with its `results`, its `verdict` as a sentence, and as one word, its `outcome`.
     """
-    record = run_record(trainer, tolerance)
+    record = run_record(trainer, tolerance, max_samples)
     if trainer.args.should_save:
+        trainer.output.claim(Path(trainer.args.output_dir))
         write_text(folder_of(trainer.args.output_dir) / "run.json", json.dumps(record, ensure_ascii=False))
         render_report(trainer.args.output_dir)
     return record
@@ -42,14 +47,14 @@ def render_report(output_dir: str | Path) -> dict[str, Any]:
     file = folder_of(output_dir) / "run.json"
     if not file.is_file():
         raise FileNotFoundError(f"{output_dir} has no finished run to report on: {file} is missing.")
-    record, images = json.loads(file.read_bytes()), {}
+    record, images = migrated(json.loads(file.read_bytes())), {}
     for name, figure in draw_figures(record).items():
-        path = Path(output_dir, "figures", f"{name}.png")
-        path.parent.mkdir(exist_ok=True)
-        figure.savefig(path, dpi=110)
-        images[name] = base64.b64encode(path.read_bytes()).decode()
+        figure.savefig(image := io.BytesIO(), format="png", dpi=110)
+        folders.write(output_dir, f"figures/{name}.png", image.getvalue())
+        images[name] = base64.b64encode(image.getvalue()).decode()
     environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
     write_text(
-        file.with_name("report.html"), environment.get_template("page.html.jinja").render(images=images, **record)
+        file.with_name("report.html"),
+        environment.get_template("page.html.jinja").render(images=images, labels=LABELS, **record),
     )
     return record

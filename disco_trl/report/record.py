@@ -9,26 +9,30 @@ import numpy as np
 from ..maths.groups import members
 from ..maths.qrs import WeightPool
 from ..measuring.evaluation import Evaluation
+from ..measuring.statistics import Quantity
+from ..measuring.verdicts import overall
 from ..scorers.calling import text_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SHOWN, _RATES = 8, (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 1.0)
 
 
-def run_record(trainer: Any, tolerance: float = 0.02) -> dict[str, Any]:
+def run_record(trainer: Any, tolerance: float | None = None, max_samples: int | None = None) -> dict[str, Any]:
     """The trainer's evaluation beside its base model's, its logs, QRS's trade-off and a few samples."""
     if trainer.evaluated_at != trainer.state.global_step:
         trainer.evaluate()
-    after: Evaluation = trainer.evaluation
+    after: Evaluation = trainer.evaluation.decided(tolerance, max_samples)
+    trainer.evaluation = after
     assert after.base is not None
     results = after.comparison(tolerance)
     return {
         "format_version": FORMAT_VERSION,
         "name": Path(trainer.args.output_dir).absolute().name,
         "steps": trainer.state.global_step,
-        "count": len(after.samples),
+        "count": len(after.census),
         "trusted": bool(after.figures["trusted"]),
-        "verdict": _verdict(results, tolerance, after.target.required),
+        "outcome": after.verdict(tolerance),
+        "verdict": _verdict(results, tolerance, after.target.required) + _cut_off(after),
         "results": results,
         "goals": {name: list(map(_finite, goal)) for name, goal in after.goals.items()},
         "history": [entry for entry in trainer.state.log_history if "loss" in entry],
@@ -42,29 +46,50 @@ def _finite(value: float) -> float | None:
     return value if np.isfinite(value) else None
 
 
-def _verdict(results: list[dict], tolerance: float, required: Collection[str]) -> str:
-    judged = [row for row in results if row["met"] is not None]
-    missed = [row for row in judged if not row["met"]]
+def migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """A stored record in today's format. One of format 1 keeps the verdicts that it was given."""
+    if record["format_version"] > FORMAT_VERSION:
+        raise NotImplementedError(f"The run's record has format {record['format_version']}. Upgrade disco_trl.")
+    if record["format_version"] == 1:
+        for row in record["results"]:
+            row["verdict"] = {True: "met", False: "missed", None: None}[row["met"]]
+        record["outcome"] = overall(row["verdict"] for row in record["results"])
+    return record
+
+
+def _verdict(results: list[dict], tolerance: float | None, required: Collection[str]) -> str:
+    judged = [row for row in results if row["verdict"]]
     if not judged:
         reward = next(row for row in results if row["quantity"] == "reward")
         return f"No moment was declared. The mean reward went from {reward['before']:.3g} to {reward['after']:.3g}."
-    if not missed:
-        return f"The target was met: every goal is within {tolerance:g} of its measured interval."
-    row = missed[0]
+    outcome = overall(row["verdict"] for row in judged)
+    if outcome == "met":
+        within = "a tenth of a deviation" if tolerance is None else f"{tolerance:g}"
+        return f"The target was met: every moment's whole interval is within {within} of its goal."
+    rows = [row for row in judged if row["verdict"] == outcome]
+    row, count = rows[0], f"{len(rows)} of {len(judged)} goals"
     where = f" for {row['group']!r}" if row["group"] is not None else ""
+    found = f"{row['feature']!r}{where} is {row['after']:.3g} ({row['after_low']:.3g} to {row['after_high']:.3g})"
+    found += f", and its goal is {row['goal']}."
+    if outcome == "inconclusive":
+        return f"The result is inconclusive: {count} are undecided. {found} Allow more samples, or a wider tolerance."
     advice = "Train for more steps, or sample from the target."
     if row["feature"] in required:
         advice = "A policy never meets a constraint always: set constraint_rate, or sample from the target."
-    return (
-        f"The target was not met: {len(missed)} of {len(judged)} goals were missed. "
-        f"{row['feature']!r}{where} is {row['after']:.3g}, and its goal is {row['goal']}. {advice}"
+    return f"The target was not met: {count} were missed. {found} {advice}"
+
+
+def _cut_off(evaluation: Evaluation) -> str:
+    share = evaluation.measures[Quantity("truncated")].value
+    return f" {share:.0%} of completions were cut off at the length cap, and are unmeasured beyond it." * (
+        share >= 0.01
     )
 
 
 def _tradeoff(evaluation: Evaluation) -> list[dict[str, float]]:
     """QRS with the policy as proposal, averaged over prompts, from the samples that evaluation drew."""
-    log_weights, curves = evaluation.target.log_weights(evaluation.samples), []
-    for rows in members(evaluation.samples.group)[:64]:
+    log_weights, curves = evaluation.target.log_weights(evaluation.census.panel.samples), []
+    for rows in members(evaluation.census.panel.slot)[:64]:
         if log_weights[rows].isfinite().sum() >= 8:
             pool = WeightPool(log_weights[rows].numpy())
             curve = pool.curve(np.array([pool.kappa_for_acceptance(rate) for rate in _RATES]), resamples=100)

@@ -1,0 +1,156 @@
+"""Fit one group's λ on a given pool, and say how far the result can be trusted."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..maths.caps import caps
+from ..maths.coverage import depths, stopped, unseen_mass
+from ..maths.dual import Pool, Solution, solve
+from ..maths.feasibility import Conflict, find_conflict
+from ..maths.groups import group_sum
+from ..maths.importance import Weighted
+from .boundaries import is_binary, is_surely_binary
+from .declaration import describe
+from .fit import GroupFit
+from .records import Drawn, Rows, total
+
+if TYPE_CHECKING:
+    from .target import Target
+
+# The depth at which a prompt's own moments are unbiased to a fraction of a point.
+DEPTH = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class Tally(Rows):
+    """All that a fit needs of its samples. `slot` numbers their prompts, and `log_ratio` is log a − log q."""
+
+    slot: Tensor
+    features: Tensor
+    rewards: Tensor
+    log_ratio: Tensor
+
+    @classmethod
+    def of(cls, batch: Drawn, slot: Tensor) -> "Tally":
+        return cls(slot, batch.features, batch.rewards, total(batch.log_a) - total(batch.log_q))
+
+    def untilted(self, target: "Target") -> Tensor:
+        """log P − log q, without λ·φ."""
+        return self.log_ratio + target.untilted(self)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One group's fit. Under a conflict, λ comes as near as it can; with no passing sample there is no fit.
+
+    Attributes:
+        depths: Each prompt's effective samples.
+        support: The same before rewards weigh in. More samples from a cannot make up for a reward of many β.
+        hopeless: More samples are unlikely to solve the `problem`.
+    """
+
+    fit: GroupFit | None
+    depths: Tensor
+    support: Tensor
+    problem: str | None = None
+    hopeless: bool = False
+
+
+def judge(target: "Target", tally: Tally, untilted: Tensor, share: float, from_base: bool = False) -> Judgement:
+    """`untilted` are the log-weights to tilt, and `share` is the share of the group's prompts that the pool holds."""
+    names, slot, features = target.steered, tally.slot, target.values(tally, target.steered)
+    if untilted.isneginf().all():
+        met = ", ".join(f"{name!r} in {int(holds.sum())}" for name, holds in target.conditions(tally).items())
+        nothing = depths(untilted, slot)
+        return Judgement(None, nothing, nothing, f"None of {len(tally)} samples met every constraint ({met}).")
+
+    def pool_of(log_weights: Tensor) -> Pool:
+        return Pool.of(features.numpy(), log_weights.numpy(), slot.numpy())
+
+    def tilted(log_weights: Tensor, solution: Solution) -> Tensor:
+        return log_weights + features @ torch.from_numpy(solution.lambdas)
+
+    low, high = target.bounds
+    pool, used = pool_of(untilted), torch.ones(len(tally), dtype=torch.bool)
+    solution, problem, hopeless = solve(pool, low, high, share), None, False
+    if not solution.interior and (conflict := find_conflict(pool, low, high)):
+        problem, hopeless = _explain(target, conflict, len(tally)), _well_seen(pool, conflict, low, high, share)
+        solution = solve(pool, low, high, share, ridge=0.05)
+    elif names and pool.prompts > 1:
+        for _ in range(2):  # Where to stop depends on λ, if only a little.
+            kept = stopped(tilted(untilted, solution), slot, DEPTH)
+            shorter = pool_of(untilted.masked_fill(~kept, -math.inf))
+            if (better := solve(shorter, low, high, share)).interior or not find_conflict(shorter, low, high):
+                pool, used, solution = shorter, kept, better
+
+    log_weights = tilted(untilted, solution)
+    reached = support = depths(log_weights, slot)
+    if target.declaration.rewards:
+        plain = untilted - target.reward(tally) / target.beta
+        support = depths(tilted(plain, solve(pool_of(plain), low, high, ridge=0.05 * bool(problem))), slot)
+    under_p, passing = Weighted(log_weights[used], slot[used]), group_sum(untilted.isfinite().double(), slot) > 0
+    # Shallow prompts bias λ, which its standard error does not show.
+    bias = float(torch.where(reached < DEPTH / 2, 0.5 / reached.clamp(min=1), 0.0)[passing].mean())
+    bias *= bool(solution.lambdas.any())
+    base = group_sum(tally.features, slot).div(slot.bincount()[:, None]).mean(0).tolist()
+    fit = GroupFit(
+        lambdas=dict(zip(names, solution.lambdas.tolist(), strict=True)),
+        stderr=dict(zip(names, solution.stderr.tolist(), strict=True)),
+        base=dict(zip(target.declaration.features, base, strict=True)) if from_base else {},
+        samples=len(tally),
+        ess=float(depths(log_weights[used], slot[used]).sum()),
+        log_z=under_p.log_z(),
+        kl=under_p.kl((log_weights - tally.log_ratio)[used]),
+        barren=int((~passing).sum()),
+        moment_error=math.hypot(solution.moment_error, bias),
+        tvd_error=math.hypot(solution.tvd_error, bias / 2),
+        unseen=_unseen(target, features[untilted.isfinite()], solution.lambdas, log_weights, slot),
+        caps=caps(pool, solution.lambdas, slot[used].bincount()[passing].numpy()),
+    )
+    return Judgement(fit, reached, support, problem, hopeless)
+
+
+def _unseen(target: "Target", features: Tensor, lambdas: np.ndarray, log_weights: Tensor, slot: Tensor) -> float:
+    """The allowance for tilts above those seen. For binary features, those are combinations that never occurred."""
+    if not lambdas.any():
+        return 0.0
+    if not is_binary(features):
+        return unseen_mass(log_weights, slot)
+    by_name = dict(zip(target.steered, lambdas.tolist(), strict=True))
+    bound = sum(max(by_name.pop(name) for name in family) for family in target.report.exhaustive)
+    bound += sum(max(value, 0.0) for value in by_name.values())
+    tilts = features @ torch.from_numpy(lambdas)
+    step = min(bound - float(tilts.max()), float(np.abs(lambdas).max()))
+    heaviest = Weighted(log_weights, slot).weights[log_weights.isfinite()][tilts >= tilts.max() - 1e-9].mean()
+    return min(float(heaviest) * math.exp(step) / len(slot), 1.0) if step > 1e-9 else 0.0
+
+
+def _explain(target: "Target", conflict: Conflict, samples: int) -> str:
+    names, goals = target.steered, target.declaration.moments
+    name = names[conflict.feature]
+    held = [f"{names[other]!r} at {describe(*goals[names[other]])}" for other in conflict.given]
+    held += [f"the constraint on {other!r}" for other in target.required]
+    return (
+        f"No λ gives {name!r} a mean of {describe(*goals[name])}{' together with ' * bool(held)}"
+        f"{' and '.join(held)}: on {samples} samples, it can only lie strictly between "
+        f"{conflict.low + 0.0:.4g} and {conflict.high + 0.0:.4g}."
+    )
+
+
+def _well_seen(pool: Pool, conflict: Conflict, low: np.ndarray, high: np.ndarray, share: float) -> bool:
+    """Whether more samples are unlikely to help: independent features this common would have met many times."""
+    features = pool.features[:, [*conflict.given, conflict.feature]]
+    values = torch.from_numpy(features[:, -1])
+    if low[conflict.feature] >= 1 and is_binary(values) and not is_surely_binary(values):
+        return False
+    unusual = (features != np.median(features, axis=0)).mean(0)
+    if len(features) * unusual.prod() < 12:
+        return False
+    if find_conflict(replace(pool, prompt=np.zeros_like(pool.prompt)), low, high):
+        return True
+    return len(features) >= 2048 * pool.prompts and (share == 1 or pool.prompts >= 64)

@@ -1,0 +1,120 @@
+"""Grow one group's pool, by more prompts or more samples of each, until its λ is known well enough."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..lm.prompts import Prompt
+from ..maths.groups import group_sum
+from .fit import GroupFit, Precision
+from .judging import DEPTH, Judgement, Tally, judge
+from .population import Population
+
+if TYPE_CHECKING:
+    from .target import Target
+
+# The log-weights to tilt, from a pool and the prompts of its slots.
+Weigh = Callable[[Tally, list[Prompt]], Tensor]
+
+# A prompt is given up once it passes less often than once in this many draws, and far less often than the others.
+_BARREN = 512
+# The factors by which one round may grow a pool.
+_LEAST_GROWTH, _MOST_GROWTH = 1.3, 8.0
+
+
+@dataclass(frozen=True)
+class Aim:
+    """When a pool is large enough.
+
+    Attributes:
+        ess: The fewest effective samples.
+        depth: The fewest for each prompt.
+        precision: What the fit must reach as well.
+        most: The largest pool that this precision is worth. If there is one, rewards do not count as making it thin.
+    """
+
+    ess: float
+    depth: float = DEPTH
+    precision: Precision = Precision()
+    most: float = 0.0
+
+
+class Search:
+    """`wanted` is the number of further draws for each of `prompts`."""
+
+    def __init__(self, target: "Target", population: Population, prompts: int, each: int, weigh: Weigh | None) -> None:
+        self.target, self.population, self.weigh = target, population, weigh
+        self.prompts = population.take(prompts)
+        self.wanted = torch.full((len(self.prompts),), each)
+        self.parts: list[Tally] = []
+        # The effective samples being sought, the draws that the search is expected to take, and why it goes on.
+        self.effort, self.forecast, self.reason = 0.0, float(self.wanted.sum()), ""
+        self.judgement = Judgement(None, torch.zeros(0), torch.zeros(0))
+        self._rounds = 0
+
+    @property
+    def tally(self) -> Tally:
+        self.parts = [Tally.join(self.parts)]
+        return self.parts[0]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
+    def share(self) -> float:
+        return self.population.share(int(self.tally.slot.max()) + 1)
+
+    def update(self, aim: Aim, from_base: bool) -> None:
+        """Fit what has been drawn, and decide what to draw next."""
+        tally = self.tally
+        untilted = self.weigh(tally, self.prompts) if self.weigh else tally.untilted(self.target)
+        self.judgement = found = judge(self.target, tally, untilted, self.share, from_base)
+        drawn, self._rounds = tally.slot.bincount(), self._rounds + 1
+        if found.problem or not found.fit:
+            # What is missing may be rare in every prompt, or common in a prompt that has not been tried.
+            widen = self._rounds % 2 == 0 and len(self.prompts) < len(self.population)
+            self.wanted = drawn * (not widen)
+            self._widen(len(self.prompts) * (1 + widen), int(drawn.double().mean()))
+            self.forecast, self.reason = math.inf, "no sample has reached the goals yet"
+            return
+
+        passed = group_sum(untilted.isfinite().double(), tally.slot)
+        hopeful = drawn < max(_BARREN, 16 / float((passed / drawn).mean())) * (1 + passed)
+        self._plan(aim, found.fit, drawn, hopeful, live=hopeful & (passed > 0))
+
+    def _plan(self, aim: Aim, fit: GroupFit, drawn: Tensor, hopeful: Tensor, live: Tensor) -> None:
+        """Fill each prompt to its share of the effort. If that is not precise enough, raise the effort.
+
+        More prompts serve better than deeper ones, so a higher effort first goes to new prompts.
+        """
+        reached = self.judgement.depths if aim.most == math.inf else self.judgement.support
+        if not aim.depth:  # Only the total matters.
+            reached = torch.where(live, reached[live].mean(), 0.0)
+        prompts, living, room = len(drawn), max(int(live.sum()), 1), aim.most / fit.samples
+        self.effort = max(self.effort, aim.ess)
+        depth = max(self.effort / living, aim.depth if prompts > 1 else 0.0)
+        shortfall, filled = aim.precision.shortfall(fit), bool((reached[live] >= depth).all())
+        # A first pool's errors overstate what is missing: they hold the bias of shallow prompts and the choice of few.
+        growth = shortfall if filled and self.share == 1 else min(shortfall, aim.precision.ess / fit.ess)
+        self.forecast = fit.samples * max(min(growth, room), depth * living / max(float(reached.sum()), 1.0), 1.0)
+        self.reason = f"only {fit.ess:,.0f} of {fit.samples:,} samples count toward the goals"
+        if filled and shortfall > 1 and room > _LEAST_GROWTH:
+            self.effort = max(fit.ess, self.effort) * min(max(1.15 * shortfall, _LEAST_GROWTH), _MOST_GROWTH, room)
+            slots = self.effort * prompts / living
+            prompts = min(max(math.ceil(slots / DEPTH), prompts), len(self.population))
+            depth = max(slots / prompts, DEPTH)
+        # An estimate of what a prompt lacks is rough while few samples count, so then it is at most doubled.
+        factors = (1.05 * depth / reached).clamp(min=_LEAST_GROWTH)
+        factors = factors.minimum(torch.where(reached >= DEPTH, _MOST_GROWTH, 2.0))
+        self.wanted = (drawn * (factors - 1)).ceil().long() * (hopeful & (reached < depth))
+        self._widen(prompts, math.ceil(depth * float((drawn / reached)[live].median().nan_to_num(1))))
+
+    def _widen(self, prompts: int, each: int) -> None:
+        self.prompts = self.population.take(prompts)
+        self.wanted = pad(self.wanted, (0, len(self.prompts) - len(self.wanted)), value=each)

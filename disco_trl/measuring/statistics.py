@@ -1,0 +1,112 @@
+"""What describes the distribution that drew some samples."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..ebm.records import Scored
+from ..ebm.target import Target
+from ..maths.groups import group_mean, index_of, members
+from ..maths.importance import Estimate, Z, mean
+from .census import Panel
+from .verdicts import Measure
+
+# How pages name a quantity. A feature's name follows.
+LABELS = {
+    "moment": "",
+    "moment_passing": "where constraints hold:",
+    "constraint_rate": "all constraints hold",
+    "kl_p_pi": "KL(p‖π)",
+    "kl_pi_a": "KL(π‖a)",
+    "kl_p_a": "KL(p‖a)",
+    "tvd": "TVD(p, π)",
+    "log_z": "log Z",
+    "length": "length in tokens",
+    "truncated": "cut off at the length cap",
+    "spread": "deviation between prompts:",
+    "lowest_prompt": "lowest prompt:",
+    "highest_prompt": "highest prompt:",
+}
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """What is measured: `kind`, such as `moment` or `tvd`, and for a moment its feature and group."""
+
+    kind: str
+    feature: str = ""
+    group: str | None = None
+
+    def __str__(self) -> str:
+        return "/".join(
+            [self.kind, *[self.feature] * bool(self.feature), *[self.group or ""] * (self.group is not None)]
+        )
+
+
+def sample_values(target: Target, batch: Scored, by_group: bool = True) -> dict[Quantity, Tensor]:
+    """For each quantity, the values whose mean it is."""
+    declared, passes, found = target.declaration, target.passes(batch), {}
+    columns = dict(zip(declared.features, batch.features.T, strict=True))
+    for name, column in columns.items():
+        found[Quantity("moment", name)] = column
+        if target.constrained and name not in target.required and passes.any():
+            found[Quantity("moment_passing", name)] = column[passes]
+    if by_group and declared.moments_by is not None:
+        index, groups = index_of(map(target.group_of, batch.prompts))
+        for group, rows in zip(groups, members(index), strict=True):
+            found.update({Quantity("moment", name, group): column[rows] for name, column in columns.items()})
+    if target.constrained:
+        found[Quantity("constraint_rate")] = passes.double()
+    if declared.rewards:
+        found[Quantity("reward")] = target.reward(batch)
+    if len(declared.rewards) > 1:
+        found.update({Quantity("reward", n): v for n, v in zip(declared.rewards, batch.rewards.T, strict=True)})
+    last = batch.ids[torch.arange(len(batch)), batch.lengths - 1]
+    ended = torch.isin(last, torch.tensor(target.reference.stop_ids, dtype=torch.long))
+    return {**found, Quantity("length"): batch.lengths.double(), Quantity("truncated"): (~ended).double()}
+
+
+def goals(target: Target) -> dict[str, float]:
+    """Each moment's goal, named to sort beside it."""
+    found = {}
+    for name, (low, high) in target.declaration.moments.items():
+        sides = {"goal": low} if low == high else {"goal_low": low, "goal_high": high}
+        found.update({f"moment/{name}_{side}": value for side, value in sides.items() if math.isfinite(value)})
+    return found
+
+
+def between_prompts(values: Tensor, panel: Panel) -> dict[str, Measure]:
+    """How prompts differ in their means: `spread`, their deviation, and the `lowest_prompt` and `highest_prompt`.
+
+    One half of the panel is set against the other, so that sampling noise passes for no difference.
+    """
+    slot, halves = panel.slot, (~panel.second_half, panel.second_half)
+    first, second = (group_mean(values[half], slot[half]) for half in halves)
+    prompts, noise = len(first), (values - group_mean(values, slot)[slot]).square().mean() * 2 * len(first) / len(slot)
+    scale = prompts / (prompts - 1) if panel.sampled else 1.0
+    products = (first - first.mean()) * (second - second.mean()) * scale
+    variance = max(float(products.mean()), 0.0)
+    error = math.sqrt(float(2 * variance * noise + noise**2) / prompts)
+    error = max(error, mean(products).stderr) if panel.sampled else error
+    low, high = math.sqrt(max(variance - Z * error, 0.0)), math.sqrt(variance + Z * error)
+    found = {"spread": Measure(math.sqrt(variance), (high - low) / (2 * Z), low, high)}
+    for name, pick in (("lowest_prompt", torch.argmin), ("highest_prompt", torch.argmax)):
+        chosen = torch.where(panel.second_half, pick(first), pick(second))
+        found[name] = Measure.of_mean(values[slot == chosen])
+    return found
+
+
+def distinct(completions: list[list[int]], n: int) -> Estimate:
+    """The share of token n-grams that are distinct, pooled over the samples. It falls as the sample grows."""
+    holders: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    for sample, ids in enumerate(completions):
+        for gram in zip(*(ids[i:] for i in range(n)), strict=False):
+            holders[gram].add(sample)
+    sizes = torch.tensor([max(len(ids) - n + 1, 0) for ids in completions], dtype=torch.float64)
+    alone = torch.tensor([min(held) for held in holders.values() if len(held) == 1], dtype=torch.long)
+    # The jackknife: leaving a sample out removes the n-grams that it alone holds.
+    without = (len(holders) - alone.bincount(minlength=len(sizes))) / (sizes.sum() - sizes)
+    return Estimate(float(len(holders) / sizes.sum()), mean(without).stderr * (len(sizes) - 1))
