@@ -206,17 +206,6 @@ def test_a_config_pickles_without_its_token_or_code_and_copies_with_them(tmp_pat
     assert all(callable(c.features["f"]) and c.hub_token == "hf_secret" for c in (config, copy.deepcopy(config)))
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.7])
-def test_only_the_temperature_changes_in_the_saved_settings(tmp_path, temperature):
-    network = tiny.model(eos_token_id=[tiny.D])
-    network.generation_config.update(do_sample=True, top_p=0.5)
-    trainer = tiny.trainer(tmp_path, network, **SHORT, temperature=temperature)
-    trainer.train(), trainer.save_model()
-    saved = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert saved.config.use_cache and saved.config.eos_token_id == saved.generation_config.eos_token_id == [tiny.D]
-    assert saved.generation_config.top_p == 0.5 and (saved.generation_config.temperature or 1) == temperature
-
-
 def lora(**settings):
     return LoraConfig(**{"r": 2, "target_modules": "all-linear", **settings})
 

@@ -8,7 +8,7 @@ import torch
 
 from ..ebm import saving
 from ..ebm.target import Target
-from .state import Stateful
+from ..state import Stateful
 
 FORMAT_VERSION = 2
 
@@ -59,4 +59,6 @@ def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
     if stored["format_version"] == 1:  # It has no guide, so the run goes on with a new one.
         old, new = (whole["engine"]["objective"]["credit"] for whole in (stored["state"], state.state_dict()))
         old["guide"] = new["guide"]
+    stored["state"].setdefault("stopping", state.state_dict()["stopping"])
+    stored["state"]["step_size"].setdefault("steady", 0)
     state.load_state_dict(stored["state"])

@@ -13,10 +13,10 @@ from ..maths.credit import log_returns
 from ..maths.divergences import PseudoReward
 from ..maths.groups import index_of
 from ..maths.importance import effective_size
+from ..state import Stateful, blend
 from .critic import RANGE, Critic, Memory
 from .guide import Guide, missed_rewards
 from .rollout import Rollout
-from .state import Stateful, blend
 
 # The part of the score that moves during a run, (λ + ν)·φ − ν·μ, from groups' names, an index into them, and φ.
 Tilt = Callable[[list[str], Tensor, Tensor], Tensor]

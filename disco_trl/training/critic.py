@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..lm.scoring import SKETCH
+from ..state import Stateful
 from .rollout import Rollout
-from .state import Stateful
 
 _WIDTH, _STEPS, _BATCH, _MEMORY = 128, 8, 1024, 12_288
 # No value is taken to lie further below the running level than this.

@@ -15,9 +15,9 @@ from ..lm.prompts import Prompt
 from ..lm.weights import Snapshot
 from ..maths.importance import Weighted, normalised
 from ..measuring.evaluation import goals, sample_statistics
+from ..state import Stateful, blend
 from .objective import Objective
 from .rollout import Rollout
-from .state import Stateful, blend
 
 
 class Engine(Stateful):

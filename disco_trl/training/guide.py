@@ -9,9 +9,9 @@ from torch.nn.functional import pad, softplus
 from ..lm.head import DRAWS
 from ..lm.scoring import SKETCH
 from ..maths.credit import log_surprises
+from ..state import Stateful
 from .critic import RANGE, RATE, Critic, Memory, adam, after_token, exponential_pull, regress, two_layers
 from .rollout import Rollout
-from .state import Stateful
 
 _WATCHED, _LEVELS, _PRIOR = 160, 8, 0.3
 # The most numbers in the inputs of one pass.

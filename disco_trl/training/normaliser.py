@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..maths.groups import group_logsumexp
-from .state import Stateful
+from ..state import Stateful
 
 WINDOW = 128
 _REMEMBERED = 100_000

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..ebm.records import total
 from ..ebm.target import Target
+from ..learning.statistics import jensen_shannon
 from ..maths.divergences import Divergence, advantages, pseudo_reward
 from ..maths.groups import index_of
+from ..state import Stateful, blend
 from .credit import Credit
 from .normaliser import WINDOW, Normaliser
 from .rollout import Rollout
-from .state import Stateful, blend
 from .steering import MomentCorrection, Sharpening
 
 REVERSE_KL_REFUSAL = (
@@ -46,6 +47,8 @@ class Objective(Stateful):
         self.power: float | None = None
         # How many of the last batch's samples, in effect, showed the way toward p.
         self.informative = math.inf
+        # For the last batch: the guide's share of its update, and its estimate of JS(p, π).
+        self.led = self.loss = 0.0
         self.check()
 
     @property
@@ -65,7 +68,7 @@ class Objective(Stateful):
         score, nu = target.score(batch, tilted=False) + tilt, self.correction.nu(groups)
         ratio = (total(batch.log_pi) - total(batch.log_q)).exp()
         inputs = self.credit.inputs(batch)
-        guided = 0.0 if batch.outlook is None else self.guided
+        self.led = guided = 0.0 if batch.outlook is None else self.guided
         if not score.isfinite().any() and not guided:
             warnings.warn("No sample in a batch met the constraints, so that step learns nothing.", stacklevel=2)
 
@@ -100,6 +103,7 @@ class Objective(Stateful):
         log_z = self.normaliser(keys, log_target - total(batch.log_q), group, guess)
         log_w = torch.where(score.isfinite(), log_target - total(batch.log_pi) - log_z[group], -math.inf)
 
+        self.loss = jensen_shannon(log_w, ratio)
         sequence = advantages(self.h(log_w), ratio, group, self.baseline or 0.0)
         tokens = (
             self.credit.advantages(batch, values, score, self.h, sequence) if self.token_credit else sequence[:, None]

@@ -8,8 +8,8 @@ from ..ebm.fitting import Fitter
 from ..ebm.target import Target
 from ..lm.prompts import Prompt
 from ..maths.groups import group_mean, index_of
+from ..state import Stateful
 from .rollout import Rollout
-from .state import Stateful
 
 _MOST_SAMPLES, _ENOUGH_ESS = 16_384, 1000
 
@@ -57,6 +57,7 @@ class Refit(Stateful):
 
     def _rebuilt(self, labels: list[tuple[str, str]], **tensors: torch.Tensor) -> Rollout:
         column = self.target.declaration.moments_by or ""
-        prompts = {label: Prompt((), label[1], {"key": label[0], column: label[1]}) for label in set(labels)}
+        # Stand-ins with the same groups. Their ids tell the prompts apart.
+        prompts = {(key, group): Prompt(tuple(key.encode()), group, {column: group}) for key, group in set(labels)}
         lengths = torch.ones(len(labels), dtype=torch.long)
         return Rollout([prompts[label] for label in labels], lengths[:, None], lengths, **tensors)  # type: ignore[arg-type]

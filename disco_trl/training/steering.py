@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..ebm.target import Target
+from ..learning.statistics import reward_spread
 from ..maths.groups import group_sum, index_of
+from ..state import Stateful, blend
 from .rollout import Rollout
-from .state import Stateful, blend
 
 # In units of λ for a binary feature: the whole run's gain, the most for one step, and the largest correction.
 _GAIN, _STEP_GAIN, _BOUND, _PROPORTIONAL = 48.0, 0.5, 4.0, 2.0
@@ -49,7 +50,7 @@ class MomentCorrection(Stateful):
         """`ratio` is π/q, so that the moments measured are the policy's."""
         target = self.target
         values, passes = target.values(batch, target.steered), target.passes(batch)
-        self._measure(batch, values, passes)
+        self._measure(batch, values, passes * ratio / ratio.mean())
         progress = (step + 1) / steps
         self.remaining = 1 - progress
         if step < steps / 8 or self.units is None:
@@ -86,9 +87,7 @@ class MomentCorrection(Stateful):
 
     def _measure(self, batch: Rollout, values: Tensor, passes: Tensor) -> None:
         self.pass_rate = blend(self.pass_rate, float(passes.double().mean()), 0.2)
-        if len(batch) > 1:
-            spread = float((self.target.reward(batch) / self.target.beta).std())
-            self.reward_spread = max(self.reward_spread or 0.0, spread)
+        self.reward_spread = max(self.reward_spread or 0.0, reward_spread(batch, self.target))
         binary = ((values == 0) | (values == 1)).all(0)
         low, high = torch.from_numpy(self.target.bounds)
         # The distance from the goal keeps the unit from vanishing with the variance of a feature that is still rare.

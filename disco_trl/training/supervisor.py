@@ -4,31 +4,32 @@ import math
 import warnings
 from typing import Any
 
+from ..learning.controllers.stopping import Stopping
+from ..learning.statistics import measure
+from ..learning.weights import TrainedWeights, drop_momentum
+from ..state import Stateful
 from .config import GDCConfig
 from .engine import Engine
 from .refit import Refit
 from .rollout import Rollout
-from .state import Stateful
 from .step_size import StepSize, scale_rate
-from .warm_start import forget
 from .watch import Watch, all_finite
 
 _INFORMATIVE, _LEAST, _LANDING = 8, 0.5, 0.35
 _SHORTEST, _LONGEST, _GUIDED = 0.02, 0.15, 3.0
-# The steps over which the rate falls before an early stop.
-_COOLING = 24
 
 
 class Supervisor(Stateful):
-    saved = ("engine", "step_size", "watch", "refit")
+    saved = ("engine", "step_size", "watch", "refit", "stopping")
 
     def __init__(self, engine: Engine, args: GDCConfig, find_rate: bool, can_restore: bool) -> None:
         self.engine, self.args, self.find_rate, self.can_restore = engine, args, find_rate, can_restore
-        self.step_size = StepSize(
-            engine.policy, engine.policy.world, args.step_kl or _LONGEST, args.learning_rate or 0.0
-        )
-        self.watch, self.refit = Watch(engine.target), Refit(engine.target)
-        self.should_stop, self._damping, self._cooled = False, 1.0, 0
+        self.weights = TrainedWeights(engine.policy.network.model, can_restore)
+        self.step_size = StepSize(engine.policy, self.weights, args.step_kl or _LONGEST, args.learning_rate or 0.0)
+        self.watch, self.refit = Watch(), Refit(engine.target)
+        converged = -math.inf if engine.objective.reverse else 0.0025
+        self.stopping = Stopping(args.stop_tolerance, args.constraint_rate or 0.0, converged)
+        self.should_stop, self._damping = False, 1.0
 
     def carry_rate(self, optimizer: Any, scheduler: Any) -> None:
         """A second call of `train` gets a new schedule from `Trainer`, which goes on from the rate found so far."""
@@ -43,18 +44,17 @@ class Supervisor(Stateful):
     def admit(self, batch: Rollout, step: int, steps: int, optimizer: Any, scheduler: Any) -> bool:
         """Whether to learn from this batch. If the policy that drew it has diverged, it is rolled back instead."""
         args, engine = self.args, self.engine
-        if engine.sampler.lm is engine.policy or engine.lagged:
-            keep = args.max_recoveries is not None and self.can_restore
-            problem = self.watch.observe(
-                batch, step, self._parameters if keep else [], 8 * engine.objective.sharpening.level
-            )
-            if problem and args.max_recoveries is not None:
-                self._recover(f"At step {step} the policy was diverging: {problem}.", optimizer, scheduler)
-                return False
-            # At the full rate the moments only hover around their goals, so the rate falls before the run stops.
-            settled = args.stop_tolerance is not None and self.watch.settled(args.stop_tolerance)
-            self._cooled = (self._cooled + bool(settled or self._cooled)) % (_COOLING + 1)
-            self.should_stop = settled and self._cooled == _COOLING
+        stats = measure(batch, batch.log_pi, engine.target)
+        keep = args.max_recoveries is not None and self.can_restore
+        problem = self.watch.observe(
+            stats, step, self._parameters if keep else [], 8 * engine.objective.sharpening.level
+        )
+        if problem and args.max_recoveries is not None:
+            self._recover(f"At step {step} the policy was diverging: {problem}.", optimizer, scheduler)
+            return False
+        cooling = self.stopping.rate_factor
+        self.stopping.update(stats, stats.distance if engine.objective.reverse else engine.objective.loss)
+        self.should_stop = self.stopping.stop
         if self.refit.observe(batch, step, steps, self.should_stop):
             self.watch.best, self.watch.distance = math.inf, None
         self._damping = 1.0
@@ -62,15 +62,15 @@ class Supervisor(Stateful):
             # Adam takes a full step even on one lucky sample, and the policy then learns that sample by heart.
             self._damping = min(max(engine.objective.informative / min(_INFORMATIVE, len(batch) / 4), _LEAST), 1.0)
             # The guide's pulls have no such noise, so its steps can be longer.
-            guided = engine.objective.guided
+            guided = engine.objective.led
             self._damping += guided * (1 - self._damping)
             if engine.objective.match_moments and engine.target.steered:
                 # Under a linear decay alone, the last few batches' noise would decide where the moments end.
                 self._damping *= min((1 - step / steps) / _LANDING, 1.0)
-        self._damping *= (1 - self._cooled / (_COOLING + 1)) ** 2
+        self._damping *= cooling
         scale_rate(optimizer, scheduler, self._damping)
         if self.find_rate:
-            stretch = 1 + _GUIDED * engine.objective.guided * (args.step_kl is None)
+            stretch = 1 + _GUIDED * engine.objective.led * (args.step_kl is None)
             self.step_size.before(batch, step, optimizer.param_groups[0]["lr"], stretch)
         return True
 
@@ -93,7 +93,8 @@ class Supervisor(Stateful):
             raise RuntimeError(f"{problem} Resume from an earlier checkpoint with a lower learning_rate or step_kl.")
         self.watch.restore(self._parameters)
         self.should_stop = self.watch.recoveries > (self.args.max_recoveries or 0)
-        forget(optimizer)
+        drop_momentum(optimizer)
+        self.stopping.reset()
         scale_rate(optimizer, scheduler, 1 / 2)
         self.step_size.rate /= 2
         self.step_size.goal /= 4

@@ -16,6 +16,7 @@ from ..ebm.fit import FitReport
 from ..ebm.fitting import FIT_SAMPLES, Fitter
 from ..ebm.proposal import Sampler, as_sampler
 from ..ebm.records import Drawn
+from ..learning.statistics import reward_spread
 from ..sampling.qrs import Samples
 from . import checkpoints
 from .assessing import Assessor
@@ -30,7 +31,7 @@ from .setup import build_target, choose_divergence, load_policy, with_aliases
 from .supervisor import Supervisor
 from .update import Progress, Updater, minibatches
 from .vllm import EngineSampler
-from .warm_start import starts_slowly, warm_start
+from .warm_start import Drift, starts_slowly, warm_start
 
 
 class DistributionalTrainer(PersistentTrainer):
@@ -117,6 +118,7 @@ class DistributionalTrainer(PersistentTrainer):
         self.engine = Engine(self.policy, self.target, objective, given, lagged=args.proposal == "lagged")
         find_rate = args.auto_learning_rate and optimizers[0] is None
         self.supervisor = Supervisor(self.engine, args, find_rate, can_restore=not self.is_deepspeed_enabled)
+        self.learner = self.supervisor
         self.updater = Updater(
             self.policy, self.accelerator, self.policy.world, args.per_device_train_batch_size, args.epsilon
         )
@@ -146,6 +148,10 @@ class DistributionalTrainer(PersistentTrainer):
         if resume_from_checkpoint:
             checkpoints.load(Path(resume_from_checkpoint), self.supervisor, self.target, self.args.process_index)
         return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, **kwargs)
+
+    def rehearse(self) -> None:
+        """Draw and score one step's samples, and learn nothing from them. For timing."""
+        self.policy.world.run_models(lambda: len(self.engine.roll_out(self.schedule.at(0), "timing")))
 
     def get_train_dataloader(self) -> DataLoader:
         """Only a clock for `Trainer`'s loop. `get_batch_samples` takes prompts by step, which makes resuming exact."""
@@ -246,19 +252,24 @@ class DistributionalTrainer(PersistentTrainer):
         target.scorer_extras["trainer_state"] = self.state
         if self._resumed:
             return
+        self.supervisor.stopping.reset()
         self.supervisor.carry_rate(self.optimizer, self.lr_scheduler)
         if objective.reverse and not target.declaration.moments:
             return
 
+        drifts: list[Drift] = []
+
         def adapt(pool: Drawn) -> Sampler:
-            warm_start(
-                target, self.updater, self.optimizer, Rollout(**pool.columns()), objective.credit, args.max_grad_norm
-            )
+            drifts[:] = drifts or [Drift(self.policy, pool)]
+            learning = self.updater, self.optimizer, Rollout(**pool.columns()), objective.credit
+            warm_start(target, *learning, args.max_grad_norm, drifts[0], self.supervisor.weights)
             return Sampler(self.policy)
 
         self._fit(self.train_dataset, adapt if args.warm_start else None)
         self.supervisor.calibrate()
         pool, self._pool = self._pool, None
+        if pool is not None:
+            objective.correction.reward_spread = reward_spread(pool, target)
         if pool is not None and not objective.reverse:
             objective.credit.study(Rollout(**pool.columns()))
             if args.warm_start and starts_slowly(target, self.schedule.samples):

@@ -1,0 +1,1 @@
+"""The training step and its parts. Start at `step.py`. Nothing here knows of `Trainer`."""

@@ -1,0 +1,1 @@
+"""Feedback around the update. Each controller has settings, its own state, `update` and `reset`, and knows no other."""
