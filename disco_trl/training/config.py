@@ -8,7 +8,6 @@ from typing import Any
 from transformers import TrainerCallback
 
 from .._trl import BaseConfig, get_callable_name
-from ..ebm.fitting import MAX_FIT_SAMPLES
 from ..maths.divergences import pseudo_reward
 from ..scorers.base import to_dict
 from .migration import ExplainsRemoved
@@ -77,11 +76,11 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")
 
     fit_samples: int | None = option(
-        None,
-        "The first pool for fitting lambda. It doubles while it is too thin. Unset: 1,024, "
-        "and for sampling without training, enough for moments within about 3 points.",
+        None, "The first pool for fitting lambda, which grows while it is too thin. Unset: 1,024."
     )
-    max_fit_samples: int = option(MAX_FIT_SAMPLES, "Where that doubling stops.")
+    max_fit_samples: int | None = option(
+        None, "The most draws for a fit. Unset: 131,072 to reach the goals, and 2,097,152 to make them precise."
+    )
     eval_samples: int = option(1024, "Samples from the policy in each evaluation; as many come from the base model.")
     log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")
     num_completions_to_print: int = option(4, "How many samples to print.")
