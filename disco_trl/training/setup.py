@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from peft import PeftMixedModel
+from peft import PeftMixedModel, XLoraConfig
 from transformers import set_seed
 
 from ..ebm.declaration import named_rewards
@@ -66,6 +66,8 @@ def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, q
 def make_trainable(model: Any) -> None:
     if isinstance(model, PeftMixedModel):
         raise ValueError("PEFT cannot save a PeftMixedModel, so training it would be lost. Use one kind of adapter.")
+    if any(isinstance(config, XLoraConfig) for config in getattr(model, "peft_config", {}).values()):
+        raise ValueError("A saved X-LoRA model does not load as the one that was trained. Use another adapter.")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True, or add one.")
