@@ -8,9 +8,9 @@ from tiny import ALL, BOS, HAS, A, B, C, D
 
 from disco_trl import scorers
 from disco_trl.lm.draws import draw_evenly
-from disco_trl.lm.head import DRAWS
 from disco_trl.lm.model import padded
 from disco_trl.lm.network import Shortcuts
+from disco_trl.lm.scoring import DRAWS
 from disco_trl.maths.credit import log_surprises
 from disco_trl.training.guide import missed_rewards
 from disco_trl.training.rollout import Rollout

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .head import Head
+from .heads import Head
 from .prompts import Ids
 from .steppers import Stepper
 

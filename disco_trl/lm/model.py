@@ -12,11 +12,12 @@ from numpy.random import default_rng
 from torch import Tensor
 
 from .decoding import Decoded, decode
-from .head import DRAWS, Head, with_slopes
+from .heads import Head, head_of
+from .heads.linear import with_slopes
 from .loading import make_exact
 from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder, Reading, encoder_of
-from .scoring import SKETCH, Chunk, chunk_states, plan_chunks, sketched
+from .scoring import DRAWS, SKETCH, Chunk, chunk_states, plan_chunks, sketched
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
 from .weights import MergedAdapters, OtherAdapter, Snapshot, spread_over_cores
@@ -78,7 +79,7 @@ class LanguageModel:
 
     def use(self, shortcuts: Shortcuts) -> None:
         self.shortcuts = shortcuts
-        self.head = Head(self.temperature, self.network.base if shortcuts.head else None)
+        self.head = head_of(self.network.base, self.temperature) if shortcuts.head else Head(self.temperature)
         self._static = StaticStepper(self.network, shortcuts.head)
 
     def variant(self, **changes: Any) -> "LanguageModel":
@@ -120,7 +121,7 @@ class LanguageModel:
     def sample(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
         """One completion per entry of `prompts`. With `slopes`, keep what lets the gradient skip the output layer."""
         shortcuts, network = self.shortcuts, self.network
-        slopes = slopes and self.head.is_frozen_linear
+        slopes = slopes and self.head.gives_slopes
         slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= network.memory_budget
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
         parts, start = [], 0
@@ -178,7 +179,7 @@ class LanguageModel:
                 if watch is None:
                     values = [self.head.log_probs(states, node, ids[chunk.at])]
                 else:
-                    values = self.head.survey(states, node, ids[chunk.at], watch[0], watch[1][chunk.at].float())
+                    values = self.head.options(states, node, ids[chunk.at], watch[0], watch[1][chunk.at].float(), DRAWS)
                 values += [sketched(states).cpu()[node]] if sketch else []
                 for whole, part in zip(found.values(), values, strict=True):
                     whole[chunk.at] = part.to(whole)
@@ -221,7 +222,9 @@ class LanguageModel:
             if pulls is None:
                 return log_probs, log_probs.new_zeros(())
             options, weights = pulls[0][chunk.at].long(), pulls[1][chunk.at]
-            return log_probs, self.head.pulled(states, node, ids[chunk.at], log_probs, options, weights).sum()
+            return log_probs, self.head.weighted_log_probs(
+                states, node, ids[chunk.at], log_probs, options, weights
+            ).sum()
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from .network import Network, Shortcuts
 from .packing import Row, chunked, pack
 from .prompts import Ids
 
-SKETCH = 32
+SKETCH, DRAWS = 32, 96
 
 
 @dataclass(frozen=True)

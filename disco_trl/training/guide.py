@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from ..lm.head import DRAWS
-from ..lm.scoring import SKETCH
+from ..lm.scoring import DRAWS, SKETCH
 from ..maths.credit import log_surprises
 from ..state import Stateful
 from .critic import RANGE, RATE, Critic, Memory, adam, after_token, exponential_pull, regress, two_layers
