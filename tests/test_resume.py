@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import HAS
 
 from disco_trl import Target
+from disco_trl.training.formats import upgraded
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = {"features": HAS, "moments": {"b": 0.7}, "constraints": ["a"], "max_steps": 20, "fit_samples": 256}
@@ -127,7 +128,7 @@ def test_a_save_that_runs_out_of_room_leaves_the_earlier_one(tmp_path, kind, met
     assert contents().keys() == before.keys() and contents() != before
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_still_opens(tmp_path, version):
     """Each fixture was written by the first release with its format, and must never be regenerated."""
     shutil.copytree(FIXTURES / "format-1/base", tmp_path / "base")
@@ -143,6 +144,16 @@ def test_every_format_still_opens(tmp_path, version):
         trainer.state.global_step == 20 and trainer.fit_samples_drawn == 0 and trainer.target.lambdas == target.lambdas
     )
     assert trainer.engine.objective.credit.memory.additions > 20 and trainer.engine.objective.guided > 0
+
+
+def test_format_2_migrates_to_the_fields_of_format_3():
+    old, new = (torch.load(FIXTURES / f"format-{n}/checkpoint-7/disco_state_0.pt")["state"] for n in (2, 3))
+    migrated = upgraded(old, 2)
+    assert migrated.keys() == {key for key in new if not key.startswith("stopping/")}
+    assert migrated["estimator/partition/known"] == old["engine"]["objective"]["normaliser"]["memory"] != {}
+    # The rate that the search had found is in the saved scheduler, and must not be applied twice.
+    peak = torch.load(FIXTURES / "format-2/checkpoint-7/scheduler.pt")["base_lrs"][0]
+    assert migrated["rate/base"] == pytest.approx(peak) and migrated["rate/found"] == 1
 
 
 def fixture_trainer(folder):
