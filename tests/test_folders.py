@@ -18,6 +18,7 @@ from disco_trl.training import checkpoints, folders
 QUICK = {"max_steps": 2, "fit_samples": 256, "eval_samples": 64, "per_device_train_batch_size": 8}
 JOB = {"model_name_or_path": "base", "output_dir": "run", "prompts": ["a"], "max_completion_length": 3, **QUICK}
 JOB |= {"features": {"b": {"type": "keywords", "words": ["b"]}}, "moments": {"b": 0.5}, "use_cpu": True}
+JOB |= {"max_eval_samples": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +87,8 @@ def test_nor_an_adapter_that_a_run_starts_from_nor_its_base(start, output):
     saved()
     before = contents("run"), contents("base")
     assert command("train", model_name_or_path=start, output_dir=output, overwrite=True, use_peft=False) == 2
+    with pytest.raises(FileExistsError, match="starts from"):
+        make(model=start, lora=False).create_model_card()
     assert (contents("run"), contents("base")) == before
 
 
@@ -121,9 +124,11 @@ def test_overwrite_removes_the_earlier_run_and_only_that(released):
     assert contents("run") == before
     with pytest.warns(UserWarning, match="disco_card.md"):
         assert command("train", overwrite=True, use_peft=False) == 0
-    assert command("train", output_dir="fresh", use_peft=False) == 0
     assert mine.items() <= contents("run").items() and not Path("run/checkpoint-4").exists()
-    assert contents("run").keys() == {*contents("fresh"), *mine, "disco_card.md"}
+    after = contents("run")
+    assert not [name for name in after if "adapter" in name] and not Path("run/_earlier").exists()
+    assert [name for name in after if name.startswith("checkpoint-3")] == ["checkpoint-3/notes.txt"]
+    assert after["figures/curves.png"] != before["figures/curves.png"] and b"Measured" in after["disco_card.md"]
 
 
 def test_a_users_figure_is_neither_replaced_nor_shown_in_the_card():
@@ -163,6 +168,13 @@ def test_going_back_to_a_checkpoint_sets_the_later_ones_aside():
     saved(max_steps=6, save_steps=2)
     make(max_steps=3).train("run/checkpoint-2")
     assert checkpoints.latest("run") == "run/checkpoint-3" and Path("run/_earlier/1/checkpoint-6").is_dir()
+
+
+def test_resuming_a_finished_run_keeps_it():
+    first, again = saved(), make()
+    again.train(resume_from_checkpoint=True), again.save_model()
+    assert Path("run/checkpoint-2").is_dir() and not Path("run/_earlier").exists()
+    assert same_scores(load_model("run"), first.model)
 
 
 def test_old_shards_and_an_adapter_do_not_shadow_a_new_save():

@@ -73,9 +73,7 @@ def test_a_push_round_trips_and_leaks_nothing(tmp_path):
         assert not [name for name, data in files.items() if b"secret-prompt" in data]
         card = files["README.md"].decode()
         assert str(tmp_path) not in card and not [name for name in files if name.startswith("_")]
-        assert all(
-            part in card for part in ("mean 0.7", "| moment b | 0.7 |", "kl&#95;p&#95;pi", "Khalifa", "user/prompts")
-        )
+        assert all(part in card for part in ("mean 0.7", "| b | 0.7 |", "KL(p‖π)", "Khalifa", "user/prompts"))
 
 
 def test_users_text_stays_text_in_the_card(tmp_path):

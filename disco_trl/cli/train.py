@@ -47,12 +47,12 @@ def train(options: Options) -> int:
             print(f"Saved {trainer.rescued}. To go on, add --resume_from_checkpoint last", file=sys.stderr)
         raise
     trainer.save_model(_internal_call=True)
-    record = write_report(trainer, tolerance=job.tolerance)
+    record = write_report(trainer, job.tolerance, job.max_eval_samples)
     trainer.create_model_card()
     if config.push_to_hub:
         trainer.push_to_hub()
     where = {"policy": str(folder), "report": str(folder_of(folder) / "report.html")}
-    emit(options, {"verdict": record["verdict"], "results": Table(record["results"]), **where})
+    emit(options, {key: record[key] for key in ("verdict", "outcome")} | {"results": Table(record["results"]), **where})
     return 0
 
 

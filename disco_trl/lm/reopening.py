@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 from transformers.integrations import deepspeed
+from transformers.utils import logging
 
 from .adapters import SavedAdapter
 from .export import cpu_attention, on_plain_copy
@@ -31,6 +32,9 @@ def aside_from_training() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # PEFT repeats what it said of the live model.
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
         if zero:  # ZeRO-3 would partition it, and wait for the other processes.
             deepspeed.unset_hf_deepspeed_config()
             stack.callback(deepspeed.set_hf_deepspeed_config, zero)

@@ -13,6 +13,7 @@ from ..lm.adapters import active_adapters
 from ..lm.identity import identify
 from ..lm.places import is_local
 from ..measuring.evaluation import Evaluation
+from ..measuring.statistics import LABELS
 from ..scorers.base import to_dict
 
 _MOST_ROWS = 100
@@ -56,7 +57,8 @@ def model_card(
     declared = [(feature, role, declaration.features[feature]) for feature, role in roles.items()]
     for (reward, scorer), weight in zip(declaration.rewards.items(), declaration.reward_weights, strict=True):
         declared.append((reward, f"reward, weight {weight:g}, β = {target.beta:g}", scorer))
-    rows = [row for row in evaluation.table() if "low" in row][:_MOST_ROWS] if evaluation else []
+    rows = [row for row in evaluation.table(evaluation.tolerance) if "low" in row] if evaluation else []
+    rows.sort(key=lambda row: row["group"] is not None)
     quantization = record["quantization"] and {
         k: v for k, v in record["quantization"].items() if k.startswith(("load_", "bnb_"))
     }
@@ -78,10 +80,9 @@ def model_card(
         declared=[{"name": n, "role": role, "scorer": _summary(scorer)} for n, role, scorer in declared],
         moments_by=declaration.moments_by,
         divergence=divergence if isinstance(divergence, str | float) else "the user's own",
-        rows=[
-            {**row, "label": " ".join(filter(None, (row["quantity"], row["feature"], row["group"])))} for row in rows
-        ],
-        samples=evaluation and len(evaluation.samples),
+        rows=[{**row, "label": _label(row)} for row in rows[:_MOST_ROWS]],
+        omitted=len(rows[_MOST_ROWS:]),
+        samples=evaluation and len(evaluation.census),
         trusted=evaluation and evaluation.figures["trusted"],
         figures=figures,
         unconditional=prompt is None,
@@ -100,6 +101,11 @@ def model_card(
         tags=list(dict.fromkeys(tags)),
     )
     return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
+
+
+def _label(row: dict[str, Any]) -> str:
+    group = None if row["group"] is None else f"({row['group']})"
+    return " ".join(filter(None, (LABELS.get(row["quantity"], row["quantity"]), row["feature"], group)))
 
 
 def _public(name: str | None) -> str | None:

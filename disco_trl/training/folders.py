@@ -176,15 +176,8 @@ def run_files(folder: Path) -> set[Path]:
     return files.union(*map(checkpoint_files, checkpoints_in(folder)))
 
 
-def require_free(folder: Path, sources: Collection[str], draft: Path, leaving: Collection[Path]) -> None:
-    """Refuse a folder in which saving a policy would cost, or be confused with, a file that is not ours.
-
-    Args:
-        folder: Where it is to be saved.
-        sources: The models that the run reads.
-        draft: Files that will be written. The user's copy of one, byte for byte, is not in the way.
-        leaving: Our own files that will make way.
-    """
+def require_no_source(folder: Path, sources: Collection[str], leaving: Collection[Path]) -> None:
+    """Refuse to save where a model that the run reads would be replaced, or is among the files `leaving`."""
     touched = {file.resolve() for file in (*leaving, *_matching(folder, _READ))}
     for source in (Path(source) for source in sources if source and Path(source).is_dir()):
         same = folder.exists() and source.samefile(folder)
@@ -193,6 +186,10 @@ def require_free(folder: Path, sources: Collection[str], draft: Path, leaving: C
                 f"Saving in {folder} would replace the model in {source}, which this run starts from. "
                 "Choose another folder."
             )
+
+
+def require_free(folder: Path, draft: Path) -> None:
+    """Refuse if the user's files are in the way of a policy. An exact copy of one in `draft` is not."""
     written = {folder / file.relative_to(draft): file for file in draft.rglob("*") if file.is_file()}
     present = _matching(folder, _READ) | {file for file in written if os.path.lexists(file)}
     theirs = [

@@ -33,7 +33,8 @@ class Output:
         return {file for path in later for file in folders.checkpoint_files(path)}
 
     def check(self, folder: Path, draft: Path) -> None:
-        folders.require_free(folder, self.sources(), draft, self.leaving(folder))
+        folders.require_no_source(folder, self.sources(), self.leaving(folder))
+        folders.require_free(folder, draft)
 
     def start(self, folder: Path, resumed: Path | None, draft: Path, rotates: bool) -> None:
         """Refuse now what a save would refuse later. Nothing changes until `claim`."""
@@ -44,10 +45,15 @@ class Output:
         folders.require_no_other_checkpoints(folder, folders.step_of(here) if here else -1, rotates)
 
     def stop(self) -> None:
+        """The run that was resumed is this one, even if it then took no step."""
+        if self._starting and self._starting[1]:
+            self._claimed.add(self._starting[0])
         self._starting = None
 
     def claim(self, folder: Path) -> None:
-        folders.clear(folder, self.leaving(folder), self.overwrite)
+        if leaving := self.leaving(folder):
+            folders.require_no_source(folder, self.sources(), leaving)
+            folders.clear(folder, leaving, self.overwrite)
         self._claimed.add(folder.resolve())
         if self._starting and self._starting[0] == folder.resolve():
             self.stop()

@@ -122,11 +122,13 @@ class PersistentTrainer(BaseTrainer):
             self._on_saving_process(start)
             with rescue.holding_signals():
                 try:
-                    return super().train(resume_from_checkpoint, **kwargs)
+                    result = super().train(resume_from_checkpoint, **kwargs)
                 except BaseException as error:
                     rescue.saving = True
                     self._keep_work(rescue, error)
                     raise
+            self._claim_output()  # A resumed run may have had no step left to take.
+            return result
         finally:
             self.remove_callback(rescue)
             self.output.stop()
@@ -267,6 +269,7 @@ class PersistentTrainer(BaseTrainer):
         """As in `Trainer`, after an evaluation for the card if the last is out of date."""
         if self.evaluated_at != self.state.global_step:
             self.evaluate()
+            self.evaluation = self.evaluation and self.evaluation.decided(self.evaluation.tolerance)
         return super().push_to_hub(*args, **kwargs)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
