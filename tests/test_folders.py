@@ -18,7 +18,7 @@ from disco_trl.training import checkpoints, folders
 QUICK = {"max_steps": 2, "fit_samples": 256, "eval_samples": 64, "per_device_train_batch_size": 8}
 JOB = {"model_name_or_path": "base", "output_dir": "run", "prompts": ["a"], "max_completion_length": 3, **QUICK}
 JOB |= {"features": {"b": {"type": "keywords", "words": ["b"]}}, "moments": {"b": 0.5}, "use_cpu": True}
-JOB |= {"max_eval_samples": 64}
+JOB |= {"max_eval_samples": 64, "logging_steps": 1}
 
 
 @pytest.fixture(autouse=True)

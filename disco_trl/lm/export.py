@@ -1,6 +1,7 @@
 """What a policy is outside this package: its generation config, and a plain model with its adapter merged in."""
 
 import copy
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -89,7 +90,10 @@ def merged_model(model: Any, dtype: torch.dtype) -> Any:
     """
     with TemporaryDirectory() as folder:
         selected = {"selected_adapters": active_adapters(model)} if hasattr(model, "get_base_model") else {}
-        model.save_pretrained(folder, **selected)
+        # Not `state_dict`, which has FSDP shard the weights again.
+        tensors = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+        state = {name.replace("._checkpoint_wrapped_module", ""): tensor.detach() for name, tensor in tensors}
+        model.save_pretrained(folder, state_dict=state, **selected)
         save_active(model, Path(folder))
         adapted = on_plain_copy(SavedAdapter(folder, {}), model, dtype)
     # An update to one use of a tied table must not reach the others.

@@ -148,13 +148,14 @@ class PersistentTrainer(BaseTrainer):
         folder = Path(args.output_dir, f"checkpoint-{step}")
         together = self.policy.world.size == 1 or is_shared(error) or (isinstance(error, Stopped) and error.shared)
         sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if not rescue.began or step == self._resumed_step or (sharded and not together):
+        if not rescue.began or step == self._resumed_step or not (together or (args.should_save and not sharded)):
             return
         try:
             with ExitStack() as stack:
                 if not together:  # The others may be waiting in a collective, so none can be started.
                     stack.enter_context(_setting(self.policy, world=World()))
                     stack.enter_context(_setting(self.state, best_global_step=None))
+                    stack.enter_context(_setting(self, store_flos=lambda: None))
                 if not all(self.policy.world.gather(self._is_worth_keeping)):
                     return
                 if rescue.saved_step != step or args.save_only_model:
@@ -207,6 +208,7 @@ class PersistentTrainer(BaseTrainer):
         world, saves = self.policy.world, self.args.should_save
         settings = generation_config(self.policy, self._generation)
         with ExitStack() as stack:
+            self._on_saving_process(lambda: folders.require_no_source(folder, self._sources(), ()))
             opened: list[Path] = []
             self._on_saving_process(lambda: opened.append(stack.enter_context(drafting(folder))))
             # DeepSpeed may have every process write its shard.
