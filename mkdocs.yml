@@ -20,7 +20,8 @@ nav:
       - Choose a divergence: divergences.md
       - RLHF: rlhf.md
       - Migrate from PPOTrainer: migration.md
-      - Sample and audit: sampling.md
+      - Sample from the target: sampling.md
+      - Audits and verdicts: audits.md
       - Corpora: corpora.md
       - Large models: large-models.md
       - Save, resume and publish: hub.md

@@ -38,9 +38,6 @@ def run(setup, prompt, declared):
     if "moments" in declared:
         values = torch.tensor([row["female"] for row in samples.features])
         result["female, returned"] = "{:.3f} ({:.3f} to {:.3f})".format(values.mean(), *interval(mean(values), values))
-        result["female, predicted"] = "{:.3f} ({:.3f} to {:.3f})".format(
-            *(samples.diagnostics[f"moment/female{end}"] for end in ("", "_low", "_high"))
-        )
     return result
 
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from . import scorers
     from .ebm.fitting import BudgetError, UnreachableError
     from .ebm.proposal import Proposal
+    from .ebm.tables import Table
     from .ebm.target import Target
     from .measuring.audit import audit
     from .measuring.descriptive import descriptive_gap, measure_moments
@@ -22,6 +23,7 @@ __all__ = [
     "DistributionalTrainer",
     "GDCConfig",
     "Proposal",
+    "Table",
     "Target",
     "UnreachableError",
     "audit",
@@ -37,6 +39,7 @@ _HOMES = {
     "GDCConfig": "training.config",
     "Proposal": "ebm.proposal",
     "QRS": "sampling.qrs",
+    "Table": "ebm.tables",
     "Target": "ebm.target",
     "UnreachableError": "ebm.fitting",
     "audit": "measuring.audit",

@@ -21,7 +21,7 @@ rows = []
 for label in ("POSITIVE", "NEGATIVE"):
     confident = scorers.Classifier(SST2, label, threshold=0.9, with_prompt=True)
     target = Target(options.model, constraints=confident, max_completion_length=16)
-    samples = QRS(target).sample(2, openings()[: options.prompts], calibration_samples=8)
+    samples = QRS(target).sample(2, openings()[: options.prompts])
     rows += [
         {"text": start + rest, "label": label} for start, rest in zip(samples.prompts, samples.completions, strict=True)
     ]

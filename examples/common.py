@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from peft import LoraConfig
 from trl import TrlParser
 
-from disco_trl import GDCConfig
-from disco_trl.ebm.tables import Table
+from disco_trl import GDCConfig, Table
 
 
 @dataclass

@@ -5,12 +5,11 @@ Run `code_model.py` first. The last table sets the policy's passing samples besi
 
 import ast
 import statistics
+from itertools import pairwise
 
 from common import configure, train_and_compare
 
-from disco_trl import QRS, DistributionalTrainer, Target, scorers
-from disco_trl.ebm.tables import Table
-from disco_trl.measuring.statistics import distinct
+from disco_trl import QRS, DistributionalTrainer, Table, Target, scorers
 
 model, config = configure(
     "runs/code-model",
@@ -30,22 +29,22 @@ trainer = DistributionalTrainer(config, model=model)
 train_and_compare(trainer)
 
 
-def describe(name, texts, ids):
+def describe(name, rows):
+    texts, ids = zip(*rows, strict=True)
+    pairs = [pair for tokens in ids for pair in pairwise(tokens)]
     return {
         "samples": name,
         "tokens": statistics.fmean(map(len, ids)),
         "syntax nodes": statistics.fmean(sum(1 for _ in ast.walk(ast.parse(text))) for text in texts),
-        "distinct-2": distinct(ids, 2).value,
+        "distinct-2": len(set(pairs)) / len(pairs),
         "distinct functions": len(set(texts)) / len(texts),
     }
 
 
-samples = trainer.evaluation.samples
-passing = samples[trainer.target.passes(samples)]
-sources = {"target": exact, "policy": passing}
-print(
-    Table(
-        describe(name, own.completions[: len(passing)], own.completion_ids[: len(passing)])
-        for name, own in sources.items()
-    )
-)
+def passing(samples):
+    rows = zip(samples.completions, samples.completion_ids, strict=True)
+    return [(text, ids) for text, ids in rows if scorers.Compiles().score_text(text)]
+
+
+tuned = passing(trainer.evaluation.samples)
+print(Table([describe("target", passing(exact)[: len(tuned)]), describe("policy", tuned)]))

@@ -8,8 +8,7 @@ import matplotlib.pyplot as plt
 from common import configure, lora
 from datasets import Dataset
 
-from disco_trl import DistributionalTrainer, scorers
-from disco_trl.ebm.tables import Table
+from disco_trl import DistributionalTrainer, Table, scorers
 
 GOOD = scorers.Keywords("good great best love happy nice fun better glad beautiful amazing perfect".split(), count=True)
 BAD = scorers.Keywords("bad worst hate sad terrible wrong dead sick afraid angry worse pain".split(), count=True)

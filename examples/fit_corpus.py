@@ -4,12 +4,9 @@ import random
 import re
 from pydoc_data.topics import topics
 
-import torch
 from common import configure, lora, train_and_compare
 
-from disco_trl import DistributionalTrainer, descriptive_gap, scorers
-from disco_trl.ebm.corpus import corpus_features
-from disco_trl.maths.importance import mean
+from disco_trl import DistributionalTrainer, descriptive_gap, measure_moments, scorers
 
 FEATURES = {
     "starts_with_the": scorers.Regex(r"^The\b"),
@@ -38,10 +35,15 @@ print(gap.features)
 
 trainer = DistributionalTrainer(config, model=model, peft_config=lora())
 fit = trainer.fit().groups[""]
-# log p − log a = λ·φ − log Z, on sentences that the fit never saw.
-gain = mean(
-    corpus_features(trainer.target, held_out) @ torch.tensor(list(fit.lambdas.values())).double() - fit.log_z[0]
-)
+
+
+def log_ratio(completions):
+    """log p − log a = λ·φ − log Z."""
+    terms = [[weight * value for value in FEATURES[name](None, completions)] for name, weight in fit.lambdas.items()]
+    return [sum(row) - fit.log_z[0] for row in zip(*terms, strict=True)]
+
+
+(gain,) = measure_moments(held_out, {"gain": log_ratio}, model, **cap)
 print(f"Predicted gain: {gap.gap:.3f} ± {gap.stderr:.3f} nats.")
-print(f"On {len(held_out)} held-out sentences: {gain.value:.3f} ± {gain.stderr:.3f}.")
+print(f"On {len(held_out)} held-out sentences: {gain['value']:.3f} ± {gain['stderr']:.3f}.")
 train_and_compare(trainer)

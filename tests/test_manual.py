@@ -1,5 +1,6 @@
 """Every example and every snippet of the manual runs on its real model, with its sizes cut down."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -28,7 +29,8 @@ def small(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr("disco_trl.ebm.fitting.GOOD_ESS", 1.0)
     monkeypatch.setattr("disco_trl.ebm.fitting.WORKABLE_ESS", 1.0)
-    monkeypatch.setattr("disco_trl.sampling.qrs._TAIL", 1)
+    monkeypatch.setattr("disco_trl.ebm.fitting.UNASKED_SAMPLES", 1)
+    monkeypatch.setattr("disco_trl.ebm.fitting.DEPTH", 0.0)
     original = GDCConfig.__post_init__
 
     def shrunk(self):
@@ -68,6 +70,17 @@ def test_the_code_examples(monkeypatch, capsys):
     monkeypatch.setitem(SMALL, "eval_samples", 256)
     run_example(monkeypatch, "compilable_code.py")
     assert "syntax nodes" in capsys.readouterr().out
+
+
+def test_examples_import_only_what_the_manual_shows():
+    manual = "".join(page.read_text() for page in PAGES)
+    for path in (ROOT / "examples").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("disco_trl"):
+                assert node.module in ("disco_trl", "disco_trl.report", "disco_trl.ppo", "disco_trl.ppo_loop"), (
+                    path.name
+                )
+                assert all(re.search(rf"\b{alias.name}\b", manual) for alias in node.names), path.name
 
 
 def test_no_example_is_left_out():

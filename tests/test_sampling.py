@@ -160,9 +160,11 @@ def test_an_audit_compares_models_by_group():
 def test_an_audit_against_a_target_adds_the_divergences():
     target = hybrid()
     rows = {row["quantity"]: row for row in audit(tiny.model(seed=1), target=target, num_samples=6000)}
-    exact = {"kl_p_pi": tiny.kl(target.log_score(None, ALL).log_softmax(0), LOG_Q), "kl_pi_a": tiny.kl(LOG_Q, LOG_A)}
+    log_p = target.log_score(None, ALL).log_softmax(0)
+    exact = {"kl_p_pi": tiny.kl(log_p, LOG_Q), "kl_pi_a": tiny.kl(LOG_Q, LOG_A)}
+    exact["tvd"] = float((log_p.exp() - LOG_Q.exp()).abs().sum() / 2)
     assert all(abs(rows[name]["value"] - value) < 4 * rows[name]["stderr"] for name, value in exact.items())
-    assert rows["ess"]["value"] > 100 and 0 < rows["tvd"]["value"] < 1
+    assert rows["ess"]["value"] > 100
 
 
 def test_a_corpus_is_cut_and_ended_as_samples_are():

@@ -36,7 +36,7 @@ class JobArguments:
         None, "How far from a goal its whole 95 percent interval may be. Unset: a tenth of the feature's deviation."
     )
     max_eval_samples: int | None = option(
-        None, "The most samples for a verdict. Unset: 16 times eval_samples, or 4,096 for each group."
+        None, "The most samples for a verdict. Unset: 16 times eval_samples, or 4 times for each group."
     )
     num_completions: int = option(8, "sample: completions per prompt.")
     acceptance_rate: float | None = option(None, "sample: the share of the proposal's samples to keep.")

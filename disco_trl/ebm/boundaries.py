@@ -32,30 +32,30 @@ def is_surely_binary(values: Tensor) -> bool:
     return is_binary(values) and float(values.sum()) ** 2 / (2 * len(values)) >= _CONVINCING
 
 
-def settle(target: "Target", features: Tensor, example: Scored, finally_: bool) -> bool:
+def settle(target: "Target", features: Tensor, example: Scored, last_chance: bool) -> bool:
     """Record in the target's report what the pool shows. Returns whether more samples are needed to tell.
 
     Args:
         target: A target whose first fit is under way.
         features: Of the whole pool.
         example: Any sample, on which a scorer can show the type of what it returns.
-        finally_: No more samples will be drawn for this, so take the pool at its word.
+        last_chance: No more samples will be drawn for this, so take the pool at its word.
     """
     columns, unsure = dict(zip(target.declaration.features, features.T, strict=True)), False
 
     def believed(sure: bool, assumption: str) -> bool:
         nonlocal unsure
-        if finally_ and not sure:
-            warnings.warn(f"On {len(features)} samples, {assumption}", stacklevel=6)
-        unsure |= not (sure or finally_)
-        return sure or finally_
+        if last_chance and not sure:
+            warnings.warn(f"On {len(features)} samples, {assumption}", stacklevel=5)
+        unsure |= not (sure or last_chance)
+        return sure or last_chance
 
     pinned = dict(target.report.pinned)
     for name in target.steered:
         values, (low, high) = columns[name], target.declaration.moments[name]
         if high == 0 and values.min() == 0:
             seen = int(values.count_nonzero()) >= _POSITIVES or len(values) >= _SAMPLES
-            if believed(seen or finally_ or target.returns_booleans(name, example), ""):
+            if believed(seen or last_chance or target.returns_booleans(name, example), ""):
                 pinned[name] = 0.0
         elif low >= 1 and is_binary(values) and values.any():
             sure = is_surely_binary(values) or target.returns_booleans(name, example)

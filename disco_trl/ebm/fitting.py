@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +22,8 @@ from .search import Aim, Search, Weigh
 
 if TYPE_CHECKING:
     from .target import Target
+
+Searches = Mapping[str, Search]
 
 FIT_SAMPLES = 1024
 # Unless a budget is given: the most draws to reach the goals at all, and to make them precise.
@@ -67,16 +69,14 @@ class Fitter:
         """
         target, before = self.target, self.target.report
         groups = Population.of(target, prompts, self.seed).groups
-        missing = {group: own for group, own in groups.items() if group not in before.groups}
-        precision = dict.fromkeys(missing, Precision.for_rows(10_000 / len(groups))) if self.precise else {}
+        missing, self._batches = {group: own for group, own in groups.items() if group not in before.groups}, []
         try:
-            searches = self._run(missing, sampler, precision, adapt=adapt)
+            if missing:
+                self._warn(self._fit(missing, sampler, adapt), refits=adapt is not None)
         except BaseException:
             target.report = before
             raise
         target.populations = {**groups, **target.populations, **missing}
-        if searches:
-            self._warn(searches, refits=adapt is not None)
         return Drawn.join(self._batches) if self._batches else None
 
     def search(
@@ -85,9 +85,21 @@ class Fitter:
         sampler: Sampler,
         precision: Mapping[str, Precision],
         weigh: Weigh | None = None,
-    ) -> dict[str, Search]:
+    ) -> Searches:
         """Pools whose fits have each group's precision, or a `BudgetError`. The target is left as it is."""
-        return self._run(groups, sampler, precision, weigh, strict=True)
+        if not groups:
+            return {}
+        searches, from_base = self._start(groups, weigh), sampler.draws_from(self.target.reference) and not weigh
+        budget = self._budget(searches)
+        with _progress(sampler) as bar:
+            while self._draw(searches, sampler, budget, bar, keep=False):
+                for group, search in searches.items():
+                    search.update(Aim(GOOD_ESS, DEPTH, precision[group], math.inf), from_base, budget.each)
+                forecast = sum(search.forecast for search in searches.values())
+                if forecast < math.inf and (forecast > 2 * budget.most or not budget.allows(searches)):
+                    raise BudgetError(_too_dear(searches, max(forecast, budget.needed(searches)), budget.most))
+        _refuse(searches)
+        return searches
 
     def judge(self, pool: Drawn) -> dict[str, Judgement]:
         """Fit each group of a pool that was drawn elsewhere."""
@@ -98,106 +110,67 @@ class Fitter:
             found[group] = judge(self.target, tally, tally.untilted(self.target), float(not self.sampled_prompts))
         return found
 
-    def _start(self, groups: Mapping[str, Population], weigh: Weigh | None) -> dict[str, Search]:
-        by_prompt = self.target.declaration.moments_by == "prompt"
-        prompts = max(self.num_samples // _PER_PROMPT // len(groups), 1 if by_prompt or len(groups) == 1 else 4)
-        chosen = sum(min(prompts, len(population)) for population in groups.values())
-        each = max(min(_PER_PROMPT, self.num_samples), self.num_samples // chosen)
-        self._batches = []
-        return {group: Search(self.target, own, prompts, each, weigh) for group, own in groups.items()}
-
-    def _run(
-        self,
-        groups: Mapping[str, Population],
-        sampler: Sampler,
-        precision: Mapping[str, Precision],
-        weigh: Weigh | None = None,
-        adapt: Callable[[Drawn], Sampler] | None = None,
-        strict: bool = False,
-    ) -> dict[str, Search]:
-        if not groups:
-            return {}
-        target, known, start, stage = self.target, self.target.report.groups, self.drawn, 0
-        searches = self._start(groups, weigh)
-        first = sum(int(search.wanted.sum()) for search in searches.values())
-        floor = 16 * first if len(groups) > 1 else 0
-        reach = max(self.max_samples or MAX_FIT_SAMPLES, floor)
-        budget = max(self.max_samples or MAX_PRECISE_SAMPLES, floor)
-        with tqdm(
-            desc="Fitting λ", total=first, delay=QUIET_SECONDS, leave=False, disable=sampler.lm.world.rank > 0
-        ) as bar:
-            while active := [search for search in searches.values() if search.wanted.any()]:
-                example = self._draw(active, sampler, bar, keep=not (self.precise or strict))
-                spent, size = self.drawn - start, sum(search.size for search in searches.values())
+    def _fit(
+        self, groups: Mapping[str, Population], sampler: Sampler, adapt: Callable[[Drawn], Sampler] | None
+    ) -> Searches:
+        target, searches, stage = self.target, self._start(groups), 0
+        budget, first, is_first_fit = self._budget(searches), _wanted(searches), not target.report.groups
+        precision = Precision.for_rows(10_000 / len(groups)) if self.precise else Precision()
+        with _progress(sampler) as bar:
+            while example := self._draw(searches, sampler, budget, bar, keep=not self.precise):
                 rules, unsure = (target.report.pinned, target.report.exhaustive), False
-                if not known:
+                if is_first_fit:
                     features = torch.cat([search.tally.features for search in searches.values()])
-                    unsure = settle(target, features, example, finally_=2 * spent >= reach)
+                    unsure = settle(target, features, example, last_chance=2 * budget.spent >= budget.reach)
+                aim = Aim(GOOD_ESS, DEPTH, precision, UNASKED_SAMPLES / len(groups))
+                if not target.steered or (adapt and sum(search.size for search in searches.values()) >= 4 * first):
+                    aim = Aim(WORKABLE_ESS, depth=0)  # A trainer refits later.
                 changed = rules != (target.report.pinned, target.report.exhaustive)
-                for group, search in searches.items():
-                    if not (changed or search.wanted.any()):
-                        continue
-                    aim = Aim(
-                        GOOD_ESS,
-                        DEPTH,
-                        precision.get(group, Precision()),
-                        math.inf if strict else UNASKED_SAMPLES / len(groups),
-                    )
-                    if not target.steered or (adapt and size >= 4 * first):  # A trainer refits later.
-                        aim = Aim(WORKABLE_ESS, depth=0)
-                    search.update(aim, sampler.draws_from(target.reference) and not weigh)
-                    if (search.judgement.problem or not strict) and search.size >= max(reach / len(groups), _PER_GROUP):
-                        search.wanted.zero_()
-                judged = {group: search.judgement for group, search in searches.items()}
-                self._refuse({g: j for g, j in judged.items() if j.hopeless and not (unsure or strict)})
-                if not strict:
-                    fits = {group: judgement.fit for group, judgement in judged.items() if judgement.fit}
-                    target.report = target.report.with_groups(fits)
-                stuck = [judgement for judgement in judged.values() if judgement.problem]
-                learnable = stuck and not unsure and all(j.fit for j in judged.values()) and _rare(stuck)
-                if adapt and learnable and stage < _STAGES:
+                for search in searches.values():
+                    search.update(aim, sampler.draws_from(target.reference), budget.each, changed)
+                _refuse({group: s for group, s in searches.items() if s.judgement.hopeless and not unsure})
+                fits = {group: s.judgement.fit for group, s in searches.items() if s.judgement.fit}
+                target.report = target.report.with_groups(fits)
+                if adapt and not unsure and stage < _STAGES and len(fits) == len(groups) and _rare(searches):
                     sampler, stage = adapt(Drawn.join(self._batches)), stage + 1
-                    searches = self._start(groups, weigh)
-                    continue
-                wanted = sum(int(search.wanted.sum()) for search in searches.values())
-                forecast = max(sum(search.forecast for search in searches.values()), spent + wanted)
-                out = spent + wanted > (reach if len(stuck) == len(judged) else budget)
-                if strict and wanted and not stuck and (out or forecast > 2 * budget):
-                    raise BudgetError(_too_dear(searches, forecast, budget))
-                if out:
-                    break
-                if wanted:
-                    reason = max(searches.values(), key=lambda search: search.wanted.sum()).reason
-                    bar.total = math.ceil(min(forecast, reach if stuck else budget))
-                    bar.set_description(f"Fitting λ ({reason})", refresh=False)
-        self._refuse({group: search.judgement for group, search in searches.items()})
+                    searches, self._batches = self._start(groups), []
+        _refuse(searches)
         return searches
 
-    def _draw(self, searches: list[Search], sampler: Sampler, bar: tqdm, keep: bool) -> Drawn:
-        """Give each search what it wants, and return one of the samples."""
-        slots = [torch.repeat_interleave(search.wanted) for search in searches]
-        prompts = [search.prompts[i] for search, own in zip(searches, slots, strict=True) for i in own.tolist()]
+    def _start(self, groups: Mapping[str, Population], weigh: Weigh | None = None) -> Searches:
+        least = 1 if self.target.declaration.moments_by in (None, "prompt") else 4
+        prompts = max(self.num_samples // _PER_PROMPT // len(groups), least)
+        chosen = sum(min(prompts, len(population)) for population in groups.values())
+        each = max(min(_PER_PROMPT, self.num_samples), self.num_samples // chosen)
+        return {group: Search(self.target, own, prompts, each, weigh) for group, own in groups.items()}
+
+    def _budget(self, searches: Searches) -> "_Budget":
+        floor = _wanted(searches) * (16 if len(searches) > 1 else 1)
+        reach, most = (max(self.max_samples or default, floor) for default in (MAX_FIT_SAMPLES, MAX_PRECISE_SAMPLES))
+        return _Budget(reach, most, max(reach / len(searches), _PER_GROUP))
+
+    def _draw(self, searches: Searches, sampler: Sampler, budget: "_Budget", bar: tqdm, keep: bool) -> Drawn | None:
+        """Give each search what it wants, and return one of the samples. None if there is nothing to draw."""
+        active = [search for search in searches.values() if search.wanted.any()]
+        if not active or not budget.allows(searches):
+            return None
+        forecast, needed = sum(search.forecast for search in searches.values()), budget.needed(searches)
+        bar.total = max(round(min(forecast, budget.most)) if forecast < math.inf else budget.reach, needed)
+        bar.set_description(f"Fitting λ{max(active, key=lambda search: search.wanted.sum()).reason}", refresh=False)
+        slots = [torch.repeat_interleave(search.wanted) for search in active]
+        prompts = [search.prompts[i] for search, own in zip(active, slots, strict=True) for i in own.tolist()]
         parts, slot = [], torch.cat(slots)
         for batch in blocks(self.target, prompts, sampler, self.seed, "fit", first=self.drawn):
             parts.append(Tally.of(batch, slot[: len(batch)]))
             slot, self._batches = slot[len(batch) :], self._batches + [batch] * keep
             bar.update(len(batch))
-        self.drawn += len(prompts)
-        sizes = list(map(len, slots))
-        columns = (column.split(sizes) for column in Tally.join(parts).columns().values())
-        for search, *own in zip(searches, *columns, strict=True):
-            search.parts.append(Tally(*own))
+        self.drawn, budget.spent = self.drawn + len(prompts), needed
+        columns = (column.split(list(map(len, slots))) for column in Tally.join(parts).columns().values())
+        for search, *own in zip(active, *columns, strict=True):
+            search.add(Tally(*own))
         return batch[:1]
 
-    def _refuse(self, judged: Mapping[str, Judgement]) -> None:
-        for group, judgement in judged.items():
-            if judgement.problem:
-                raise UnreachableError(
-                    f"{f'In group {group!r}: ' * bool(group)}{judgement.problem} Check the scorers and change the "
-                    "goal, or pass a proposal that reaches further."
-                )
-
-    def _warn(self, searches: Mapping[str, Search], refits: bool) -> None:
+    def _warn(self, searches: Searches, refits: bool) -> None:
         barren = [
             text_of(prompt.content)
             for search in searches.values()
@@ -213,15 +186,50 @@ class Fitter:
             warnings.warn(f"{message} Raise max_samples, or pass a proposal nearer to the target.", stacklevel=4)
 
 
-def _rare(judged: list[Judgement]) -> bool:
-    """Whether these pools hold enough to learn from, but so little that a tuned proposal would do far better."""
-    return all(j.fit and WORKABLE_ESS <= j.support.sum() <= j.fit.samples / 8 for j in judged)
+@dataclass
+class _Budget:
+    """The most draws while no group has reached its goals, in all, and for one group that has no precision to meet."""
+
+    reach: int
+    most: int
+    each: float
+    spent: int = 0
+
+    def needed(self, searches: Searches) -> int:
+        return self.spent + _wanted(searches)
+
+    def allows(self, searches: Searches) -> bool:
+        lost = all(search.judgement.problem for search in searches.values())
+        return self.needed(searches) <= (self.reach if lost else self.most)
 
 
-def _too_dear(searches: Mapping[str, Search], forecast: float, budget: int) -> str:
+def _wanted(searches: Searches) -> int:
+    return sum(int(search.wanted.sum()) for search in searches.values())
+
+
+def _progress(sampler: Sampler) -> tqdm:
+    return tqdm(delay=QUIET_SECONDS, leave=False, disable=sampler.lm.world.rank > 0)
+
+
+def _rare(searches: Searches) -> bool:
+    """Whether the pools that fall short hold enough to learn from, but a tuned proposal would do far better."""
+    stuck = [search for search in searches.values() if search.judgement.problem]
+    return bool(stuck) and all(WORKABLE_ESS <= s.judgement.support.sum() <= s.size / 8 for s in stuck)
+
+
+def _refuse(searches: Searches) -> None:
+    for group, search in searches.items():
+        if problem := search.judgement.problem:
+            raise UnreachableError(
+                f"{f'In group {group!r}: ' * bool(group)}{problem} Check the scorers and change the goal, or pass a "
+                "proposal that reaches further."
+            )
+
+
+def _too_dear(searches: Searches, forecast: float, budget: int) -> str:
     group, search = max(searches.items(), key=lambda pair: pair[1].forecast)
     return (
-        f"Making the moments precise would take about {forecast:,.0f} draws, and {budget:,} are allowed: "
-        f"{f'in group {group!r}, ' * bool(group)}{search.reason}. Set max_fit_samples to {2 * forecast:.0f}, ask for "
-        "fewer completions, or train a policy and sample with that as the proposal."
+        f"Making the moments precise{f' in group {group!r}' * bool(group)} would take about {forecast:,.0f} draws, and "
+        f"{budget:,} are allowed{search.reason}. Set max_fit_samples to {2 * forecast:.0f}, ask for fewer completions, "
+        "or train a policy and sample with that as the proposal."
     )

@@ -42,7 +42,7 @@ class Population:
         source = rows if complete else list(islice(rows, STREAM_ROWS))
         if not len(source):
             raise ValueError("There are no prompts. For unconditional generation, pass none at all.")
-        order = np.random.default_rng(seed).permutation(len(source)).tolist()
+        order = np.random.default_rng(abs(seed)).permutation(len(source)).tolist()
         return cls(target, source, order, not complete and len(source) == STREAM_ROWS)
 
     def __len__(self) -> int:

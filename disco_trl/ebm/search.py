@@ -51,28 +51,29 @@ class Search:
         self.target, self.population, self.weigh = target, population, weigh
         self.prompts = population.take(prompts)
         self.wanted = torch.full((len(self.prompts),), each)
-        self.parts: list[Tally] = []
+        self.size = 0
+        self.tally: Tally
         # The effective samples being sought, the draws that the search is expected to take, and why it goes on.
         self.effort, self.forecast, self.reason = 0.0, float(self.wanted.sum()), ""
         self.judgement = Judgement(None, torch.zeros(0), torch.zeros(0))
-        self._rounds = 0
+        self._rounds, self._judged = 0, False
 
-    @property
-    def tally(self) -> Tally:
-        self.parts = [Tally.join(self.parts)]
-        return self.parts[0]
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.parts))
+    def add(self, tally: Tally) -> None:
+        self.tally, self._judged = Tally.join([self.tally, tally]) if self.size else tally, False
+        self.size += len(tally)
 
     @property
     def share(self) -> float:
         return self.population.share(int(self.tally.slot.max()) + 1)
 
-    def update(self, aim: Aim, from_base: bool) -> None:
-        """Fit what has been drawn, and decide what to draw next."""
-        tally = self.tally
+    def update(self, aim: Aim, from_base: bool, limit: float, again: bool = False) -> None:
+        """Fit the pool if it has grown, or `again`, and decide what to draw next.
+
+        Past `limit` samples, it draws only for a precision that must be reached.
+        """
+        if self._judged and not again:
+            return
+        tally, self._judged = self.tally, True
         untilted = self.weigh(tally, self.prompts) if self.weigh else tally.untilted(self.target)
         self.judgement = found = judge(self.target, tally, untilted, self.share, from_base)
         drawn, self._rounds = tally.slot.bincount(), self._rounds + 1
@@ -81,12 +82,13 @@ class Search:
             widen = self._rounds % 2 == 0 and len(self.prompts) < len(self.population)
             self.wanted = drawn * (not widen)
             self._widen(len(self.prompts) * (1 + widen), int(drawn.double().mean()))
-            self.forecast, self.reason = math.inf, "no sample has reached the goals yet"
-            return
-
-        passed = group_sum(untilted.isfinite().double(), tally.slot)
-        hopeful = drawn < max(_BARREN, 16 / float((passed / drawn).mean())) * (1 + passed)
-        self._plan(aim, found.fit, drawn, hopeful, live=hopeful & (passed > 0))
+            self.forecast, self.reason = math.inf, " (no sample has reached the goals yet)"
+        else:
+            passed = group_sum(untilted.isfinite().double(), tally.slot)
+            hopeful = drawn < max(_BARREN, 16 / float((passed / drawn).mean())) * (1 + passed)
+            self._plan(aim, found.fit, drawn, hopeful, live=hopeful & (passed > 0))
+        if self.size >= limit and (found.problem or aim.most < math.inf):
+            self.wanted.zero_()
 
     def _plan(self, aim: Aim, fit: GroupFit, drawn: Tensor, hopeful: Tensor, live: Tensor) -> None:
         """Fill each prompt to its share of the effort. If that is not precise enough, raise the effort.
@@ -103,7 +105,7 @@ class Search:
         # A first pool's errors overstate what is missing: they hold the bias of shallow prompts and the choice of few.
         growth = shortfall if filled and self.share == 1 else min(shortfall, aim.precision.ess / fit.ess)
         self.forecast = fit.samples * max(min(growth, room), depth * living / max(float(reached.sum()), 1.0), 1.0)
-        self.reason = f"only {fit.ess:,.0f} of {fit.samples:,} samples count toward the goals"
+        self.reason = f" (only {fit.ess:,.0f} of {fit.samples:,} samples count toward the goals)"
         if filled and shortfall > 1 and room > _LEAST_GROWTH:
             self.effort = max(fit.ess, self.effort) * min(max(1.15 * shortfall, _LEAST_GROWTH), _MOST_GROWTH, room)
             slots = self.effort * prompts / living

@@ -33,7 +33,7 @@ def audit(
         target: A fitted target. The models must share its vocabulary.
         group_by: `"prompt"` or a column, to also measure each group. A target uses its `moments_by`.
         num_samples: Completions per model. More are drawn while a goal's verdict is open.
-        max_samples: Where that stops. None means 16 times `num_samples`, or 4,096 for each group.
+        max_samples: Where that stops. None means 16 times `num_samples`, or 4 times for each group.
         tolerance: How far from a goal its whole interval may be. None means a tenth of the feature's deviation.
         seed: Fixes the samples.
         **settings: Without a target, any other arguments of `Target`: `moments` to check, `max_completion_length`,

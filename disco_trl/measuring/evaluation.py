@@ -16,8 +16,8 @@ from .distances import distances
 from .statistics import Quantity, between_prompts, distinct, goals, sample_values
 from .verdicts import Goal, Measure, Verdict, overall
 
-# The default budget for a verdict: this many times the first samples, or this many for each group, up to a limit.
-_GROWTH, _PER_GROUP, _MOST = 16, 4096, 524_288
+# The default budget for a verdict: multiples of the first samples, in all or for each group, up to a limit.
+_GROWTH, _PER_GROUP, _MOST = 16, 4, 524_288
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Evaluation:
 
     @property
     def samples(self) -> Drawn:
+        """The first samples, with their `completions` and `completion_ids`."""
         return self.census.first
 
     @property
@@ -104,12 +105,13 @@ class Evaluation:
             clear = {q for q, verdict in now.verdicts(tolerance, len(verdicts) + 1).items() if verdict == "missed"}
             open_ = {q.group for q, verdict in verdicts.items() if verdict != "met" and q not in clear}
             groups = len({quantity.group for quantity in verdicts}) - 1
-            most = max_samples or max(least, 0 if clear else min(_PER_GROUP * groups, _MOST))
+            most = max_samples or max(least, 0 if clear else min(_PER_GROUP * groups * self.census.size, _MOST))
             if not open_ or len(now.census) >= most:
                 return now
             now = replace(now, census=now.census.doubled(open_ - {None} or open_, most))
 
     def verdict(self, tolerance: float | None = None) -> Verdict | None:
+        """Of the target as a whole; None if it has no goal."""
         return overall(self.verdicts(tolerance).values())
 
     def metrics(self) -> dict[str, float]:

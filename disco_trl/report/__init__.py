@@ -27,7 +27,7 @@ def write_report(trainer: Any, tolerance: float | None = None, max_samples: int 
     Args:
         trainer: A `DistributionalTrainer`.
         tolerance: How far from a goal its whole 95% interval may be. None means a tenth of the feature's deviation.
-        max_samples: The most samples for a verdict. None means 16 times `eval_samples`, or 4,096 for each group.
+        max_samples: The most samples for a verdict. None means 16 times `eval_samples`, or 4 times for each group.
 
     Returns:
         The record that the page shows, with its `results`, its `verdict` as a sentence, and as one word, its `outcome`.

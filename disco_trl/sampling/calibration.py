@@ -23,11 +23,15 @@ _PASSING, _GROWTH, _TVD_GROWTH = 10, 32, 256
 
 @dataclass(frozen=True)
 class Threshold:
-    """A prompt's κ, the draws that it will take for each completion, and the `unseen` of its pool."""
+    """A prompt's κ, the draws that it will take for each completion, and the `unseen` of its pool.
+
+    `tvd` is known only for a κ that the fit found.
+    """
 
     log_kappa: float
     draws: float
     unseen: float
+    tvd: float = 0.0
 
 
 class Calibrator:

@@ -38,14 +38,13 @@ class Plan:
     """Building it refines the target's λ, if that is too rough for the request.
 
     Attributes:
-        shared: By group, the κ that all its prompts use. None if each has its own.
+        shared: Whether the prompts of a group share one κ, which needs no calibration.
         corrections: By group, the second rejection's tilt, as a fit, and its κ.
     """
 
     def __init__(self, target: Target, sampler: Sampler, request: Request, asked: Population) -> None:
         self.target, self.sampler, self.request, self.asked = target, sampler, request, asked
         self.precision = Precision.for_rows(request.n * len(asked))
-        self.shared: dict[str, Cap] | None = None
         self.corrections: dict[str, tuple[GroupFit, Cap]] = {}
         first = min(max(8 * request.n * len(asked), POOL), FIT_SAMPLES)
         self._fitter = Fitter(target, first, request.max_fit_samples, request.seed + 1)
@@ -56,8 +55,10 @@ class Plan:
         if groups and (plain or tvd):
             self._refine(Precision(tvd=tvd if plain else tvd / 2) if tvd else None)
         fits = {group: target.report.groups[group] for group in groups}
-        if plain and all(fit.caps for fit in fits.values()):
-            self.shared = {group: self._cap(fit, tvd) for group, fit in fits.items()}
+        self.shared = plain and all(fit.caps for fit in fits.values())
+        if self.shared:
+            for fit in fits.values():
+                self._cap(fit, tvd)  # Refuses a cost that is too high now, before any group is sampled.
         elif tvd:
             tvd = max(tvd - max((2 * fit.tvd_error for fit in fits.values()), default=0.0), tvd / 2)
         elif plain:
@@ -79,13 +80,17 @@ class Plan:
         return self._fitter.drawn + self.calibrator.drawn
 
     def thresholds(self, prompts: list[Prompt]) -> list[Threshold]:
-        if self.shared is None:
+        if not self.shared:
             return self.calibrator.thresholds(prompts)
-        groups = [self.target.group_of(prompt) for prompt in prompts] if self.shared else []
-        found = [(self.shared[group], self.target.report.groups[group]) for group in groups]
-        return [Threshold(cap.log_kappa, cap.draws, fit.unseen) for cap, fit in found] or [
-            Threshold(0.0, 1.0, 0.0)
-        ] * len(prompts)
+        if not self.target.steered:
+            return [Threshold(0.0, 1.0, 0.0)] * len(prompts)
+        index, groups = index_of(map(self.target.group_of, prompts))
+        self.target.lambdas_of(groups)
+        fits = [self.target.report.groups[group] for group in groups]
+        found = [(self._cap(fit, self.request.max_tvd), fit.unseen) for fit in fits]
+        return [
+            Threshold(cap.log_kappa, cap.draws, unseen, cap.tvd) for cap, unseen in (found[i] for i in index.tolist())
+        ]
 
     def log_chances(self, batch: Drawn, log_kappas: Tensor | float) -> Tensor:
         """Of keeping each draw."""

@@ -158,10 +158,9 @@ class QRS:
                     row, drawn, accepted = {"prompt": text_of(prompt.asked), "exact": True}, 0, kept[index]
                     if job := jobs.get(index):
                         pool = plan.calibrator.pool(prompt)
-                        if not pool and (len(head) <= FEW_PROMPTS or (plan.shared is None and index % stride == 0)):
+                        if not pool and (len(head) <= FEW_PROMPTS or (not plan.shared and index % stride == 0)):
                             (pool,) = plan.calibrator.draw([prompt], [request.calibration_samples or POOL])
                         row = summary.describe(plan, prompt, job.threshold, pool)
-                        row.setdefault("acceptance_rate", job.accepted / max(job.drawn, 1))
                         drawn, accepted = job.drawn, accepted + job.accepted
                     summary.rows.append({**row, "drawn": drawn, "accepted": accepted})
         promised = None if request.acceptance_rate or request.max_tvd else plan.precision.moments
@@ -177,10 +176,11 @@ class QRS:
             chances = plan.log_chances(
                 batch, torch.tensor([job.threshold.log_kappa for job in owners], dtype=torch.double)
             )
-            bars, rows = -generator.exponential(size=len(batch)), []
-            for row, (job, chance, bar) in enumerate(zip(owners, chances.tolist(), bars.tolist(), strict=True)):
-                job.drawn, job.passed = job.drawn + 1, job.passed + (chance > -np.inf)
-                if chance > bar and job.kept + job.accepted < request.n:
+            chosen, rows = (chances.numpy() > -generator.exponential(size=len(batch))).tolist(), []
+            summary.tried, summary.chosen = summary.tried + len(batch), summary.chosen + sum(chosen)
+            for row, (job, passes) in enumerate(zip(owners, chances.isfinite().tolist(), strict=True)):
+                job.drawn, job.passed = job.drawn + 1, job.passed + passes
+                if chosen[row] and job.kept + job.accepted < request.n:
                     job.accepted += 1
                     rows.append(row)
             yield from self._samples([owners[row].index for row in rows], batch[torch.tensor(rows).long()], summary)

@@ -13,7 +13,7 @@ from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..lm.prompts import Prompt
 from ..maths.importance import TRUSTED_ESS, effective_size
-from ..maths.qrs import Curve, WeightPool
+from ..maths.qrs import WeightPool
 from ..scorers.calling import text_of
 from .calibration import Threshold, unseen, weight_pool
 from .plan import CAP_MARGIN, Plan
@@ -27,6 +27,8 @@ class Summary:
 
     def __init__(self, target: Target) -> None:
         self.target, self.rows, self.curves = target, Table(), Table()
+        # The draws that could have been kept, and those that passed the rejection, wanted or not.
+        self.tried = self.chosen = 0
         self._count, self._sums = 0, np.zeros((2, len(target.declaration.features)))
 
     def add(self, sample: Sample) -> None:
@@ -41,13 +43,13 @@ class Summary:
             found = pool.outcome(plan.log_chances(batch, threshold.log_kappa).numpy(), seed)
             row |= _columns(found)
             self.curves += curve_rows(prompt, pool, seed)
-            if plan.shared is None:
+            if not plan.shared:
                 hidden = unseen(target, batch)
                 row["trusted"] = bool(effective_size(target.log_weights(batch), batch.group) >= TRUSTED_ESS)
         fit = target.report.groups[target.group_of(prompt)] if target.steered else None
         noise = fit.tvd_error if fit else 0.0
-        if plan.shared is not None:
-            tvd = plan.shared[target.group_of(prompt)].tvd if fit else 0.0
+        if plan.shared:
+            tvd = threshold.tvd
             row |= {"tvd": tvd, "tvd_low": tvd / CAP_MARGIN, "tvd_high": tvd * CAP_MARGIN, "trusted": True}
             row["exact"] = not (tvd or noise or hidden)
         if "tvd" in row:
@@ -64,10 +66,11 @@ class Summary:
         means = {
             name: statistics.fmean(row[name] for row in table if name in row)
             for name in floats
-            if not name.startswith("moment/")
+            if not name.startswith(("moment/", "acceptance_rate"))
         }
         return {
             **means,
+            **({"acceptance_rate": self.chosen / self.tried} if self.tried else {}),
             **self._moments(promised),
             "drawn": sum(row["drawn"] for row in table) + more_draws,
             "accepted": sum(row["accepted"] for row in table),
@@ -96,7 +99,7 @@ class Summary:
 
 
 def curve_rows(prompt: Prompt, pool: WeightPool, seed: int) -> list[dict[str, Any]]:
-    curve: Curve = pool.curve(pool.grid(_CURVE_POINTS), seed)
+    curve = pool.curve(pool.grid(_CURVE_POINTS), seed)
     return [
         {"prompt": text_of(prompt.asked), "log_kappa": float(log_kappa)}
         | _columns({name: values[:, point] for name, values in curve.estimates.items()})
