@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny
 import torch
@@ -172,6 +173,17 @@ def test_full_weights_that_load_as_another_model_are_an_error():
     trainer.model.config.hidden_act = "tanh"  # The layers that are already built do not see this.
     with pytest.raises(MismatchError, match="log-probabilities differ"):
         trainer.save_model()
+    trainer.model.config.intermediate_size += 1
+    with pytest.raises(MismatchError, match="opening it raises"):
+        trainer.save_model()
+
+
+def test_a_host_without_memory_for_the_check_still_saves(monkeypatch):
+    trainer, memory = trained(tiny.model()), psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1000))
+    with pytest.warns(UserWarning, match="unchecked"):
+        trainer.save_model()
+    assert_same(load_model("run"), trainer.model)
 
 
 @pytest.mark.parametrize("adapter", [None, {}])

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.distributed.fsdp import FSDPModule
 from transformers.integrations import deepspeed
@@ -43,13 +44,20 @@ def aside_from_training() -> Iterator[None]:
 
 def check_saved(live: Network, folder: Path, merged: bool = False) -> None:
     """Raise `MismatchError` unless `folder` gives `live`'s next-token distributions. `live` holds all its weights."""
-    with aside_from_training():
-        saved, from_disk = _reopen(live, folder)
-    make_exact(saved.model)
+    needed = live.base.num_parameters() * live.base.dtype.itemsize
+    if needed > psutil.virtual_memory().available:  # The system would kill the run, and the save with it.
+        return warnings.warn(f"This save is unchecked: that needs {needed / 2**30:.1f} GiB of memory.", stacklevel=2)
     # The last ids are any added tokens.
     ids = torch.cat([torch.arange(1, 25) * 7919, -torch.arange(1, 9)]).remainder(live.vocabulary).reshape(8, 4).T
     live.model.eval()
-    expected, found = (logits_of(network, ids).log_softmax(2) for network in (live, saved))
+    expected = logits_of(live, ids).log_softmax(2)
+    try:
+        with aside_from_training():
+            saved, from_disk = _reopen(live, folder)
+        make_exact(saved.model)
+        found = logits_of(saved, ids).log_softmax(2)
+    except Exception as error:
+        raise MismatchError(f"opening it raises {type(error).__name__} ({str(error)[:300]})") from error
     if expected.shape != found.shape:
         raise MismatchError(f"it has {found.shape[2]} tokens, and the policy has {expected.shape[2]}")
     gap = float(torch.where(expected.isfinite(), expected.exp() * (expected - found).abs(), 0).sum(2).mean())
@@ -77,10 +85,7 @@ def _reopen(live: Network, folder: Path) -> tuple[Network, bool]:
     if adapter.base and not bitsandbytes and not starts & {"pissa", "olora"}:
         with suppress(OSError):  # The base is no longer where it was.
             stored = load(adapter.base, dtype=base.dtype, revision=adapter.revision, local_files_only=True)
-            try:
-                return Network(adapter.attach(adapter.resized(stored))), True
-            except (RuntimeError, ValueError) as error:
-                raise MismatchError(f"it does not fit {adapter.base} ({str(error)[:300]})") from error
+            return Network(adapter.attach(adapter.resized(stored))), True
     return Network(on_plain_copy(adapter, live.model, base.dtype)), False
 
 
