@@ -49,7 +49,7 @@ def run(model, task, seed, samples):
     return {
         "miss": max(max(low - value, value - high, 0) for value in found),
         "excess": metrics["eval_kl_pi_a"] - metrics["eval_kl_p_a"],
-        "rollbacks": trainer.supervisor.watch.recoveries,
+        "rollbacks": trainer.learner.guard.recoveries,
         **{name: metrics[f"eval_{name}"] for name in ("kl_p_a", "kl_p_pi")},
     }
 

@@ -1,7 +1,7 @@
 """The update, through the trainer's own loss, against gradients found by enumeration."""
 
+import copy
 import math
-from dataclasses import replace
 
 import pytest
 import tiny
@@ -10,13 +10,15 @@ from peft import LoraConfig
 from tiny import ALL, BOS, HAS, A, B
 
 from disco_trl import scorers
+from disco_trl.critics.survey import survey
 from disco_trl.ebm.drawing import draw
 from disco_trl.ebm.proposal import Sampler
+from disco_trl.learning.advantages import GAMMA, jensen_shannon
+from disco_trl.learning.partition import Partition
+from disco_trl.learning.records import Clock, Update
 from disco_trl.lm.model import padded
 from disco_trl.maths.credit import log_returns
 from disco_trl.maths.divergences import advantages, pseudo_reward
-from disco_trl.training.normaliser import Normaliser
-from disco_trl.training.rollout import Rollout
 
 REWARD = scorers.lift(lambda text: text.count("a") - text.count("b"))
 EXACT = {
@@ -43,12 +45,30 @@ def displaced(folder, **config):
     )
     for parameter in trainer.model.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter) * parameter.requires_grad
-    trainer.updater.model = trainer.model
     return trainer
 
 
-def everything(trainer):
-    return trainer.engine.rescore(Rollout(**trainer.target.given(None, ALL).columns()), on_policy=False)
+def weighted(trainer, batch, weights):
+    return Update.of(batch, trainer.policy.score(*batch.sequences), (weights[:, None] * batch.mask).float())
+
+
+def step_gradients(trainer, samples, steps, learn):
+    """Of whole steps that leave the policy where it is. Unless they `learn`, they leave the learner so too."""
+    learner, prompts, found = trainer.learner, trainer.policy.encode([""]) * samples, []
+    optimizer, state = torch.optim.SGD(trainer.model.parameters(), 0.0), copy.deepcopy(learner.state_dict())
+    for step in range(steps):
+        with learner.step(learner.draw(prompts, step), Clock(step, steps), optimizer, lambda figures: None) as update:
+            trainer.updater.backward(update, fresh=True)
+        found.append(gradient(trainer.model))
+        if not learn:
+            learner.load_state_dict(copy.deepcopy(state))
+    return torch.stack(found)
+
+
+def assert_unbiased_up_to_scale(estimates, exact, precision):
+    found, stderr = estimates.mean(0), (estimates.var(0).sum() / len(estimates)).sqrt()
+    error = found - exact * (found @ exact) / (exact @ exact)
+    assert found @ exact > 0 and error.norm() < 2 * stderr < precision * found.norm()
 
 
 def differentiable(network):
@@ -58,10 +78,10 @@ def differentiable(network):
 @pytest.mark.parametrize("divergence", EXACT)
 def test_each_expected_gradient_is_exact_up_to_scale(tmp_path, divergence):
     trainer = displaced(tmp_path)
-    batch, log_p = everything(trainer), trainer.target.log_score(None, ALL).log_softmax(0)
-    log_pi = batch.log_pi.sum(1).double()
+    batch, log_p = trainer.target.given(None, ALL), trainer.target.log_score(None, ALL).log_softmax(0)
+    log_pi = tiny.log_probs(trainer.model)
     weights = log_pi.exp() * pseudo_reward(divergence)(log_p - log_pi)
-    trainer.updater.backward(replace(batch, advantages=(weights[:, None] * batch.mask).float()), fresh=True)
+    trainer.updater.backward(weighted(trainer, batch, weights), fresh=True)
     ours = gradient(trainer.model)
     EXACT[divergence](log_p.exp(), differentiable(trainer.model)).backward()
     assert torch.cosine_similarity(ours, gradient(trainer.model), 0) > 1 - 1e-5
@@ -82,16 +102,56 @@ def test_reverse_kl_is_the_gradient_of_the_rlhf_objective(tmp_path, token_credit
     trainer = displaced(tmp_path, token_credit=token_credit)
     pi, log_a = differentiable(trainer.model), tiny.log_probs(tiny.model())
     (-(pi * (tiny.count(A) - tiny.count(B) - 2.0 * (pi.log() - log_a))).sum()).backward()
-    exact, estimates = gradient(trainer.model), []
-    prompts = trainer.policy.encode([""]) * 256
-    for step in range(70):
-        _, batch, _ = trainer.engine.weigh(lambda step=step: trainer.engine.roll_out(prompts, step), step, 70)
-        trainer.updater.backward(batch, fresh=True)
-        estimates.append(gradient(trainer.model))
-    estimates = torch.stack(estimates[10:])
-    found = estimates.mean(0)
-    error = found - exact * (found @ exact) / (exact @ exact)
-    assert found @ exact > 0 and error.norm() < 2 * (estimates.var(0).sum() / 60).sqrt() < 0.1 * found.norm()
+    exact = gradient(trainer.model)
+    assert_unbiased_up_to_scale(step_gradients(trainer, 256, 70, learn=True)[10:], exact, 0.1)
+
+
+def expected_js_surrogate(trainer):
+    """Its gradient is the default update's expectation, from the formulas, one completion and one token at a time."""
+    critic, target, network, base = trainer.learner.critic, trainer.target, trainer.model, tiny.model()
+    batch, trust = target.given(None, ALL), critic.trust
+    states, every_token = survey(target.reference, batch).states, torch.arange(6).expand(len(ALL), 3, 6)
+    values, worths = critic.values(batch, states).exp(), (critic.twist(batch, states, every_token) + critic.level).exp()
+    payouts, p, pi = target.score(batch).exp(), target.log_score(None, ALL).softmax(0), differentiable(network)
+    of_values = of_twist = 0
+    for ids, chance, v, q, payout in zip(ALL, pi.detach(), values, worths, payouts, strict=True):
+        inputs = torch.tensor([[BOS, *ids[:-1]]])
+        log_pi, a = network(inputs).logits[0].log_softmax(1), base(inputs).logits[0].softmax(1).detach()
+        worth_next, retraced = payout, payout
+        for t, token in reversed(list(enumerate(ids))):
+            own, twisted_value = log_pi[t, token].detach().exp(), a[t] @ q[t]
+            twisted = a[t] * q[t] / twisted_value
+            g, u, w = a[t, token] / own * worth_next, retraced / q[t, token], twisted[token] / own
+            of_values += chance * (g / v[t]).clamp(max=100).log1p() * log_pi[t, token]
+            of_twist += chance * (twisted @ log_pi[t] / 2 + ((w * u).log1p() - w.log1p()) * log_pi[t, token])
+            worth_next = (1 - GAMMA) * v[t] + GAMMA * g
+            retraced = twisted_value * (1 + GAMMA * w.clamp(max=1) * (u - 1))
+    js = torch.xlogy(p, 2 * p / (p + pi) + (p == 0)).sum() + (pi * (2 * pi / (p + pi)).log()).sum()
+    return (1 - trust.twist) * ((1 - trust.values) * js - trust.values * of_values) - trust.twist * of_twist
+
+
+@pytest.mark.parametrize("say", [0.0, 0.4, 0.9], ids=["no critic", "three even parts", "as trained"])
+def test_the_default_js_step_has_its_exact_expected_gradient(tmp_path, monkeypatch, say):
+    """Through the real step, with the critic that training left. With no say, that is the gradient of JS itself."""
+    settings = {"features": HAS, "constraints": ["a"], "max_steps": 4, "learning_rate": 0.0, "max_recoveries": None}
+    trainer = displaced(tmp_path, **settings)
+    trainer.train()
+    monkeypatch.setattr(type(trainer.learner.critic), "_say", lambda *_: say)
+    assert trainer.divergence == "js" and trainer.learner.critic.trust.twist == say
+    expected_js_surrogate(trainer).backward()
+    exact = gradient(trainer.model)
+    assert_unbiased_up_to_scale(step_gradients(trainer, 1024, 12, learn=False), exact, 0.1)
+
+
+@pytest.mark.parametrize("allowed", [torch.ones(len(ALL)), tiny.has(A)], ids=["tilted", "constrained"])
+def test_the_logged_loss_is_the_jensen_shannon_divergence(allowed):
+    q, pi = (tiny.log_probs(tiny.model(seed=seed)).exp() for seed in (0, 1))
+    p = q * tiny.count(B).exp() * allowed
+    p /= p.sum()
+    exact = (torch.xlogy(p, 2 * p / (p + pi)) + torch.xlogy(pi, 2 * pi / (p + pi))).sum() / 2
+    batches = torch.multinomial(q, 32 * 2048, replacement=True).view(32, -1)
+    found = torch.tensor([jensen_shannon((p / pi).log()[x] + 0.5, (pi / q)[x]) for x in batches])  # Z is off.
+    assert abs(found.mean() - exact) < 4 * found.std() / math.sqrt(32) < exact / 10
 
 
 def test_token_credit_has_its_fixed_point_at_the_target():
@@ -125,12 +185,14 @@ def test_token_credit_has_its_fixed_point_at_the_target():
 def test_the_window_removes_the_bias_of_a_small_groups_z(size):
     """E[h(w)] for each completion sets its gradient. The truth is h at the true Z."""
     q, h = tiny.log_probs(tiny.model()).exp(), pseudo_reward("js")
-    log_weights, normaliser, group = 1.5 * tiny.count(B), Normaliser(), torch.zeros(size, dtype=torch.long)
+    log_weights, partition, group = 1.5 * tiny.count(B), Partition(), torch.zeros(size, dtype=torch.long)
     true = h(log_weights - (q @ log_weights.exp()).log())
     errors = {"own": [], "window": []}
     for x in torch.multinomial(q, 3000 * size, replacement=True).view(-1, size):
         own = log_weights[x].logsumexp(0) - math.log(size)
-        window = normaliser(["prompt"], log_weights[x], group, torch.tensor([-math.inf]))
+        batch = ["prompt"], log_weights[x], group, torch.tensor([-math.inf])
+        window = partition.log_z(*batch)
+        partition.update(*batch)
         for name, log_z in (("own", own), ("window", window)):
             errors[name].append((h(log_weights[x] - log_z) - true[x]) * (tiny.count(B)[x] - q @ tiny.count(B)))
     signal = q @ (true * (tiny.count(B) - q @ tiny.count(B)))
@@ -144,20 +206,18 @@ def test_chunks_and_checkpointing_leave_the_gradient_alone(tmp_path, lora):
     adapter = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
     trainer = displaced(tmp_path, network=tiny.model("llama"), features=HAS, arguments=adapter)
     prompts = trainer.policy.encode(["a", "b c d a"]) * 4
-    batch = trainer.engine.rescore(
-        Rollout(**draw(trainer.target, prompts, Sampler(trainer.policy), 3).columns()), on_policy=True
-    )
+    batch = draw(trainer.target, prompts, Sampler(trainer.policy), 3)
     weights = torch.randn(8)
     pairs = zip(batch.prompts, batch.completion_ids, strict=True)
     (-torch.stack([tiny.log_prob(trainer.model, p.ids, ids) for p, ids in pairs]) @ weights.double() / 8).backward()
     exact, replays = gradient(trainer.model), []
-    batch = replace(batch, advantages=weights[:, None] * batch.mask)
+    update = weighted(trainer, batch, weights)
     layer = next(module for name, module in trainer.model.named_modules() if name.endswith("layers.0.mlp"))
     layer.register_forward_pre_hook(lambda *_: replays.append(1))
     for samples, checkpointing in [(8, False), (1, False), (8, True)]:
         if checkpointing:
             trainer.model.gradient_checkpointing_enable()
         trainer.updater.chunk_samples, replays[:] = samples, []
-        trainer.updater.backward(batch, fresh=True)
+        trainer.updater.backward(update, fresh=True)
         torch.testing.assert_close(gradient(trainer.model), exact, atol=1e-5, rtol=1e-4)
         assert (len(replays) > 1) == (checkpointing or samples == 1)

@@ -34,15 +34,14 @@ def test_finished_rows_and_repeated_completions_cost_nothing():
     assert sum(tokens) == drawn.lengths[0]
 
 
-def test_state_stays_bounded_on_a_stream_of_new_prompts(tmp_path, monkeypatch):
-    monkeypatch.setattr("disco_trl.training.normaliser._REMEMBERED", 100)
-    monkeypatch.setattr("disco_trl.training.critic._MEMORY", 500)
+def test_state_stays_bounded_on_a_stream_of_new_prompts(tmp_path):
     stream = IterableDataset.from_generator(lambda: ({"prompt": "a", "number": n} for n in range(10**9)))
     trainer = tiny.trainer(tmp_path, prompts=stream, constraints=[tiny.HAS["a"]], max_steps=40)
+    partition, replay = trainer.learner.estimator.partition, trainer.learner.critic.v.replay
+    partition.capacity, replay.capacity = 100, 500
     trainer.train()
-    objective = trainer.engine.objective
-    assert len(objective.normaliser.memory) == 100 and len(objective.credit.memory["inputs"]) == 500
-    assert not trainer.supervisor.refit.kept
+    assert len(partition.known) == 100 and len(replay["inputs"]) == 500
+    assert not trainer.learner.refit.kept and not trainer.learner.stopping.losses
 
 
 def test_input_past_a_limit_is_refused_before_sampling():

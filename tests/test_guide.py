@@ -1,4 +1,6 @@
-"""The reference's options, the pulls on them, and the guide, against enumeration."""
+"""The reference's options, the soft targets on them, and the twist, against enumeration."""
+
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -6,14 +8,19 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import ALL, BOS, HAS, A, B, C, D
 
-from disco_trl import scorers
+from disco_trl import Target, scorers
+from disco_trl.critics.base import Rollout, Tilted
+from disco_trl.critics.survey import DRAWS, TwistValues, survey, twisted
+from disco_trl.critics.token_critic import TokenCritic
+from disco_trl.ebm.drawing import draw
+from disco_trl.ebm.proposal import Sampler
+from disco_trl.ebm.records import Completions
+from disco_trl.learning.advantages import unforeseen
 from disco_trl.lm.draws import draw_evenly
 from disco_trl.lm.model import padded
 from disco_trl.lm.network import Shortcuts
-from disco_trl.lm.scoring import DRAWS
+from disco_trl.lm.prompts import Prompt
 from disco_trl.maths.credit import log_surprises
-from disco_trl.training.guide import missed_rewards
-from disco_trl.training.rollout import Rollout
 
 PROMPT, COMPLETIONS = (BOS, A), [(B, C, D), (B, D), (A,)]
 IDS, LENGTHS = padded(COMPLETIONS, 3)
@@ -43,16 +50,16 @@ def test_options_stand_for_the_whole_distribution(vocabulary, watched, shortcuts
     lm, mask = tiny.language_model(network, temperature=0.8), torch.arange(3) < LENGTHS[:, None]
     if not shortcuts:
         lm.use(Shortcuts())
-    found = lm.survey([PROMPT] * 3, IDS, LENGTHS, watch=(watched, torch.rand(3, 3)))
-    exact, options, chances = next_tokens(network, 0.8).exp(), found["options"][mask].long(), found["chances"][mask]
-    torch.testing.assert_close(found["log_probs"], lm.score([PROMPT] * 3, IDS, LENGTHS), atol=1e-5, rtol=0)
+    found = survey(lm, Completions([Prompt(PROMPT)] * 3, IDS, LENGTHS), (watched, torch.rand(3, 3)))
+    exact, options, chances = next_tokens(network, 0.8).exp(), found.options[mask].long(), found.chances[mask]
+    torch.testing.assert_close(found.log_a, lm.score([PROMPT] * 3, IDS, LENGTHS), atol=1e-5, rtol=0)
     torch.testing.assert_close(chances[:, : len(watched)], exact[:, watched], atol=0, rtol=1e-3)
     assert (torch.zeros_like(exact).scatter_add(1, options, chances) - exact).cumsum(1).abs().max() < 1.01 / DRAWS
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi", "gemma2"], ids=["tied", "with a bias", "soft-capped"])
 @pytest.mark.parametrize("tuned", ["all weights", "adapter", "no shortcuts"])
-def test_pulls_have_the_gradient_of_the_options_log_probabilities(family, tuned):
+def test_soft_targets_have_the_gradient_of_the_options_log_probabilities(family, tuned):
     network = tiny.model(family)
     if family == "phi":
         network.lm_head.bias.data.normal_()
@@ -61,10 +68,10 @@ def test_pulls_have_the_gradient_of_the_options_log_probabilities(family, tuned)
     lm, trained = tiny.language_model(network, temperature=0.8), [p for p in network.parameters() if p.requires_grad]
     if tuned == "no shortcuts":
         lm.use(Shortcuts())
-    options, pulls, mask = torch.randint(6, (3, 3, 4)), torch.rand(3, 3, 4), torch.arange(3) < LENGTHS[:, None]
-    exact = (next_tokens(network, 0.8).gather(1, options[mask]) * pulls[mask]).sum()
+    options, soft_targets, mask = torch.randint(6, (3, 3, 4)), torch.rand(3, 3, 4), torch.arange(3) < LENGTHS[:, None]
+    exact = (next_tokens(network, 0.8).gather(1, options[mask]) * soft_targets[mask]).sum()
     chunks = lm.chunks([PROMPT] * 3, IDS, LENGTHS)
-    found = sum(lm.differentiate(chunk, IDS, None, None, (options, pulls))[1] for chunk in chunks)
+    found = sum(lm.differentiate(chunk, IDS, None, None, (options, soft_targets))[1] for chunk in chunks)
     torch.testing.assert_close(found, exact, atol=1e-4, rtol=0)
     torch.testing.assert_close(*(torch.autograd.grad(each, trained) for each in (found, exact)), atol=1e-3, rtol=1e-3)
 
@@ -114,37 +121,51 @@ def test_the_guided_update_rests_at_the_target_and_a_wrong_guide_moves_it_only_i
     log_a, log_p = tree.conditionals(tree.a), tree.conditionals(tree.p)
 
     def update(size):
-        """At π = p, the expected gradient for each logit of each prefix; and that of the pulls alone."""
+        """At π = p, the expected gradient for each logit of each prefix; and that of the soft targets alone."""
         q = tree.wrong(size)
-        outlook = torch.stack([tree.values(q), q], 2)
-        batch = Rollout(
-            [None] * len(ALL), tree.ids, tree.lengths, log_q=log_p, log_a=log_a, log_pi=log_p, outlook=outlook
-        )
-        pulls = (log_a + q - tree.values(q) - log_p).exp() / 2
-        for weights in (pulls + missed_rewards(batch, tree.score, 1 - 1e-9), pulls):
+        batch = SimpleNamespace(lengths=tree.lengths, mask=tree.mask, log_q=log_p, log_a=log_a, log_pi=log_p)
+        soft_targets = (log_a + q - tree.values(q) - log_p).exp() / 2
+        for weights in (
+            soft_targets + unforeseen(batch, TwistValues(tree.values(q), q), tree.score, 1 - 1e-9),
+            soft_targets,
+        ):
             flows = [tree.alike[t : t + 2] @ (tree.p * weights[:, t]) for t in range(3)]
             gradient = torch.stack([own - log_p[:, t].exp() * prefix for t, (prefix, own) in enumerate(flows)], 1)
             yield float(gradient[tree.mask].norm())
 
     assert max(update(0)) < 1e-6
-    (small, pulls_alone), (large, _) = update(0.02), update(0.08)
-    assert small < pulls_alone / 20 and large > 10 * small
+    (small, soft_targets_alone), (large, _) = update(0.02), update(0.08)
+    assert small < soft_targets_alone / 20 and large > 10 * small
 
 
-def test_the_guide_learns_the_targets_next_token_distribution(tmp_path):
-    trainer = tiny.trainer(tmp_path, features=HAS, constraints=["a"], max_steps=48, per_device_train_batch_size=128)
-    trainer.train()
-    batch = trainer.engine.rescore(Rollout(**trainer.target.given(None, ALL).columns()), False, torch.rand(len(ALL), 3))
-    log_guide = ((batch.log_a + batch.outlook[..., 1] - batch.outlook[..., 0]) * batch.mask).sum(1).double()
-    log_a = tiny.log_probs(tiny.model())
+def twisted_log_probs(critic, target):
+    batch = target.given(None, ALL)
+    seen = survey(target.reference, batch, (critic.watched(), torch.rand(len(ALL), 3)))
+    values = twisted(critic, batch, seen)[1]
+    return ((seen.log_a + values.drawn - values.before) * batch.mask).sum(1)
+
+
+@pytest.mark.parametrize("trained", [True, False], ids=["in training", "with no trainer"])
+def test_the_twist_learns_the_targets_next_token_distribution(tmp_path, trained):
+    if trained:
+        trainer = tiny.trainer(tmp_path, features=HAS, constraints=["a"], max_steps=48, per_device_train_batch_size=128)
+        trainer.train()
+        target, critic = trainer.target, trainer.learner.critic
+    else:
+        target = Target(tiny.language_model(tiny.model()), features=HAS, constraints=["a"])
+        target.fit()
+        pool = draw(target, target.reference.encode([""]) * 4096, Sampler(target.reference))
+        critic = TokenCritic(target)
+        critic.study(Rollout.of_pool(pool), Tilted(target))
+    log_a, log_twisted = tiny.log_probs(tiny.model()), twisted_log_probs(critic, target)
     log_p = tiny.exact_target([log_a], allowed=tiny.has(A))[0]
-    assert log_guide.exp().sum() == pytest.approx(1, abs=1e-4)
-    assert tiny.kl(log_p, log_guide) < 0.15 * tiny.kl(log_p, log_a)
-    assert trainer.engine.objective.guided > 0.8
+    assert log_twisted.exp().sum() == pytest.approx(1, abs=1e-4)
+    assert tiny.kl(log_p, log_twisted) < 0.15 * tiny.kl(log_p, log_a)
+    assert critic.trust.twist > 0.8
 
 
 def test_a_guide_that_cannot_tell_the_outcome_has_no_say(tmp_path):
     in_order = scorers.lift(lambda text: text.split()[:1] < text.split()[-1:])
     trainer = tiny.trainer(tmp_path, constraints=[in_order], eos_token_id=[], max_completion_length=12, max_steps=24)
     trainer.train()
-    assert trainer.engine.objective.guided < 0.2
+    assert trainer.learner.critic.trust.twist < 0.2

@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tiny import HAS
+from transformers import TrainerCallback
 
 from disco_trl import Target
 from disco_trl.training.formats import upgraded
@@ -54,7 +55,30 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, kind, settings):
     resumed.train(tmp_path / "checkpoint-7")
     assert same_weights(whole, resumed) and resumed.fit_samples_drawn == 0
     assert resumed.target.lambdas == whole.target.lambdas
-    assert resumed.engine.objective.normaliser.memory == whole.engine.objective.normaliser.memory
+    assert resumed.learner.estimator.partition.known == whole.learner.estimator.partition.known
+
+
+@pytest.mark.parametrize("where", ["a scorer", "the backward pass"])
+def test_a_step_that_fails_can_be_taken_again(tmp_path, where):
+    def fail(*_):
+        if armed and broken.state.global_step == 9:
+            raise RuntimeError("Out of order.")
+
+    def scorer(completions, **columns):
+        if where == "a scorer":
+            fail()
+        return HAS["c"](completions=completions, **columns)
+
+    armed, settings = False, {"features": {**HAS, "c": scorer}, "max_steps": 12}
+    whole, broken, resumed = (make(tmp_path / name, **settings) for name in ("whole", "broken", "broken"))
+    whole.train()
+    armed = True
+    next(p for p in broken.model.parameters() if p.requires_grad).register_hook(fail)
+    with pytest.raises(Exception, match="Out of order"):
+        broken.train()
+    armed = False
+    resumed.train(tmp_path / "broken/checkpoint-9")
+    assert same_weights(whole, resumed)
 
 
 def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(tmp_path):
@@ -128,6 +152,14 @@ def test_a_save_that_runs_out_of_room_leaves_the_earlier_one(tmp_path, kind, met
     assert contents().keys() == before.keys() and contents() != before
 
 
+class Rates(TrainerCallback):
+    def __init__(self):
+        self.used = []
+
+    def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
+        self.used.append(optimizer.param_groups[0]["lr"])
+
+
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_still_opens(tmp_path, version):
     """Each fixture was written by the first release with its format, and must never be regenerated."""
@@ -139,11 +171,18 @@ def test_every_format_still_opens(tmp_path, version):
     )
     torch.testing.assert_close(target.log_score("d", ["a b"]), expected, atol=1e-4, rtol=0)
     trainer = fixture_trainer(tmp_path)
+    rates = Rates()
+    trainer.add_callback(rates)
     trainer.train(resume_from_checkpoint=True)
     assert (
         trainer.state.global_step == 20 and trainer.fit_samples_drawn == 0 and trainer.target.lambdas == target.lambdas
     )
-    assert trainer.engine.objective.credit.memory.additions > 20 and trainer.engine.objective.guided > 0
+    assert trainer.learner.critic.v.replay.additions > 20 and trainer.learner.critic.trust.twist > 0
+    # The first step goes on at the saved rate, and the record has the same fields as when the format was fixed.
+    saved = torch.load(FIXTURES / f"format-{version}/checkpoint-7/optimizer.pt")["param_groups"][0]["lr"]
+    assert saved / 2 <= rates.used[0] <= saved
+    fields = torch.load(FIXTURES / "format-3/checkpoint-7/disco_state_0.pt")["state"]
+    assert trainer.learner.state_dict().keys() == {key for key in fields if not key.startswith("baseline/")}
 
 
 def test_format_2_migrates_to_the_fields_of_format_3():

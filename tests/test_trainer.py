@@ -1,6 +1,7 @@
 """What users of TRL's trainers expect of this one."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -44,6 +45,33 @@ def test_logs_callbacks_schedule_and_evaluation(tmp_path):
         "moment/b moment/b_goal moment_passing/b constraint_rate kl_p_pi kl_pi_a tvd log_z ess sampling_gap grad_norm"
     )
     assert log.keys() >= set(names.split()) and log["learning_rate"] == pytest.approx(0.75e-2)
+
+
+@pytest.mark.parametrize("divergence", ["js", "reverse_kl"])
+def test_the_console_gets_a_short_line_with_a_loss_that_falls(tmp_path, capsys, divergence):
+    settings = {"max_steps": 32, "logging_steps": 8, "max_completion_length": 3, "save_strategy": "no"}
+    config = GDCConfig(tmp_path, features=HAS, moments={"b": 0.9}, divergence=divergence, disable_tqdm=True, **settings)
+    trainer = DistributionalTrainer(config, tiny.tokenizer(), tiny.model())
+    trainer.train()
+    lines, logs = capsys.readouterr().out.splitlines()[:4], trainer.state.log_history[:4]
+    assert f"'moment/b': '{logs[0]['moment/b']:.3g} (goal 0.9)'" in lines[0] and max(map(len, lines)) < 200
+    assert "entropy" in logs[0] and "entropy" not in lines[0]
+    assert logs[-1]["loss"] < logs[0]["loss"] / 3
+
+
+def test_the_rate_is_the_schedules_times_the_logged_factors_and_the_scheduler_is_left_alone(tmp_path):
+    class Spy(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, lr_scheduler, **kwargs):
+            seen.append((optimizer.param_groups[0]["lr"], lr_scheduler.get_last_lr()[0]))
+
+    seen, settings = [], {"learning_rate": None, "max_steps": 10, "warmup_steps": 0, "logging_steps": 1}
+    trainer = tiny.trainer(tmp_path, arguments={"callbacks": [Spy()]}, **SHORT | settings)
+    trainer.train()
+    for step, ((used, scheduled), log) in enumerate(zip(seen, trainer.state.log_history, strict=False)):
+        factors = math.prod(value for name, value in log.items() if name.startswith("learning_rate/"))
+        assert scheduled == pytest.approx(1e-5 * (1 - step / 10))
+        assert used == log["learning_rate"] == pytest.approx(scheduled * factors)
+    assert log["learning_rate/search"] > 5 and log["learning_rate/landing"] < 0.5
 
 
 def test_a_second_call_of_train_goes_on_at_the_rate_that_was_found(tmp_path):
@@ -113,7 +141,7 @@ def test_each_prompt_is_seen_once_per_epoch_with_its_columns(tmp_path, streaming
 
 
 def test_a_stream_that_reaches_a_new_group_fits_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("disco_trl.ebm.selection.STREAM_ROWS", 8)
+    monkeypatch.setattr("disco_trl.ebm.population.STREAM_ROWS", 8)
     stream = IterableDataset.from_generator(lambda: ({"prompt": "a", "kind": n // 16} for n in range(10**6)))
     trainer = tiny.trainer(tmp_path, prompts=stream, **SHORT, moments_by="kind")
     trainer.train()
@@ -147,7 +175,7 @@ def test_a_batch_where_nothing_passes_warns_and_changes_nothing(tmp_path):
     with pytest.warns(UserWarning, match="No sample in a batch"):
         trainer.train()
     assert torch.equal(weights(trainer), before)
-    assert next(iter(trainer.engine.objective.normaliser.memory.values()))[0] < -3  # The zeros count toward Z.
+    assert next(iter(trainer.learner.estimator.partition.known.values()))[0] < -3  # The zeros count toward Z.
 
 
 def test_an_unreachable_moment_stops_the_run_before_any_update(tmp_path):

@@ -1,5 +1,6 @@
 """Whole runs on an enumerable model."""
 
+import itertools
 import math
 
 import pytest
@@ -67,7 +68,7 @@ def test_every_divergence_and_proposal_gets_there(tmp_path, settings):
     trainer = tiny.trainer(tmp_path, **{**RUN, "max_steps": 48}, moments={"b": 0.8}, match_moments=False, **settings)
     trainer.train()
     assert removed(tiny.exact_target([LOG_A], [tiny.has(B)], [0.8])[0], LOG_A, tiny.log_probs(trainer.model)) > 0.9
-    assert trainer.engine.handed_over == ("proposal" in str(settings))
+    assert trainer.learner.collector.handed_over == ("proposal" in str(settings))
 
 
 def test_one_sample_per_prompt_is_enough_even_if_no_prompt_repeats(tmp_path):
@@ -104,7 +105,7 @@ def test_moments_land_when_the_policy_cannot_express_the_target(tmp_path):
         misses[match] = max(0.75 - pi @ tiny.has(B), abs(pi @ tiny.count(A) - 1))
         assert trainer.target.lambdas == fitted
     assert misses[True] < min(0.05, misses[False] / 2)
-    assert trainer.engine.objective.correction.integrals[""][2] == 0
+    assert trainer.learner.moments.integrals[""][2] == 0
 
 
 @pytest.mark.parametrize("settings", [{}, {"stop_tolerance": 0.1}, {"prompts": PROMPTS}], ids=str)
@@ -218,7 +219,7 @@ def test_the_rate_follows_the_model(tmp_path):
         trainer.train()
         moved = [entry["step_kl"] for entry in trainer.state.log_history if "step_kl" in entry]
         assert abs(math.log(sum(moved[-3:]) / 3 / 0.01)) < math.log(5)
-        found.append(trainer.supervisor.step_size.rate)
+        found.append(trainer.learner.rate.peak)
     assert found[0] > 10 * found[1]
 
 
@@ -241,7 +242,9 @@ def test_evaluation_matches_enumeration(tmp_path):
     }
     for name, value in exact.items():
         assert abs(metrics[f"eval_{name}"] - value) < 4 * metrics[f"eval_{name}_se"] < 0.1, name
-    assert metrics["eval_moment/b_goal"] == 0.6 and metrics["eval_trusted"] and 0 < metrics["eval_distinct_2"] < 1
+    assert metrics["eval_moment/b_goal"] == 0.6 and metrics["eval_trusted"]
+    pairs = [pair for ids in trainer.evaluation.samples.completion_ids for pair in itertools.pairwise(ids)]
+    assert metrics["eval_distinct_2"] == pytest.approx(len(set(pairs)) / len(pairs))
     trainer.args.eval_samples = 6
     with pytest.warns(UserWarning, match="too biased to trust"):
         assert not trainer.evaluate()["eval_trusted"]

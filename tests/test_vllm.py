@@ -4,7 +4,6 @@ import json
 
 import pytest
 import tiny
-import torch
 from peft import LoraConfig, PeftModel
 from servers import serving
 
@@ -78,4 +77,4 @@ def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
         )
         server.drop_log_probs = True
         with pytest.raises(ValueError, match="no log-probability"):
-            trainer.engine.sampler.sample(trainer.schedule.at(0), torch.zeros(0))
+            trainer.rehearse()

@@ -58,7 +58,7 @@ def train(options: Options) -> int:
 
 def _plan(trainer: DistributionalTrainer) -> dict[str, Any]:
     fit, start = trainer.fit(), time.perf_counter()
-    trainer.policy.world.run_models(lambda: len(trainer.engine.roll_out(trainer.schedule.at(0), "timing")))
+    trainer.rehearse()
     steps = trainer.args.max_steps
     steps = steps if steps > 0 else int(trainer.args.num_train_epochs * trainer.schedule.steps_per_epoch)
     # Each pass of the gradient costs about half of sampling and scoring.

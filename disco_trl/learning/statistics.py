@@ -7,7 +7,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ..ebm.records import Drawn, Scored, total
+from ..critics.base import Rollout
+from ..ebm.records import Scored, total
 from ..ebm.target import Target
 from ..maths.groups import group_mean, group_sum, index_of
 from ..maths.importance import Weighted
@@ -94,8 +95,8 @@ class Statistics:
         return float((self.under_p.ess - 1).clamp(min=0).sum())
 
 
-def measure(batch: Drawn, log_pi: Tensor, target: Target) -> Statistics:
-    log_pi, log_q, log_a = total(log_pi), total(batch.log_q), total(batch.log_a)
+def measure(batch: Rollout, target: Target) -> Statistics:
+    log_pi, log_q, log_a = total(batch.log_pi), total(batch.log_q), total(batch.log_a)
     # π/q, scaled to average 1. The samples of a proposal cannot show the mass that π has moved away from them.
     log_ratio = (log_pi - log_q).log_softmax(0) + math.log(len(batch))
     ratio, passes = log_ratio.exp(), target.passes(batch)
@@ -114,7 +115,7 @@ def measure(batch: Drawn, log_pi: Tensor, target: Target) -> Statistics:
         samples=len(batch),
         length=float(batch.lengths.double().mean()),
         pass_rate=float((ratio * passes).mean()),
-        constrained=bool(target.required),
+        constrained=target.constrained,
         moments=_moments(batch, target, ratio, passes),
         reward_spread=reward_spread(batch, target),
         distance=distance,
@@ -143,16 +144,3 @@ def _moments(batch: Scored, target: Target, ratio: Tensor, passes: Tensor) -> Mo
         binary=((values == 0) | (values == 1)).all(0),
         deviation=(values - values.mean(0).clamp(low, high)).square().mean(0).sqrt(),
     )
-
-
-def jensen_shannon(log_w: Tensor, ratio: Tensor) -> float:
-    """JS(p, π) in nats, from 0 to log 2, given log p/π and π/q.
-
-    In this form no sample counts for more than its log w, so a rare target's few heavy samples add little noise. The
-    weights are scaled to average 1 over the batch and one more sample with w = 1, which removes most of Z's error.
-    """
-    shares = ratio / ratio.sum().clamp(min=1e-300)
-    mean = (shares.log() + log_w).logsumexp(0) + math.log(len(ratio))
-    log_w = (log_w - torch.logaddexp(mean, mean.new_zeros(())) + math.log(len(ratio) + 1)).clamp(-700, 700)
-    shared = torch.nn.functional.softplus(log_w) + log_w.exp() * torch.nn.functional.softplus(-log_w)
-    return math.log(2) - float(shares @ shared) / 2

@@ -2,14 +2,15 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from typing import Any
 
 import torch
 from numpy.random import default_rng
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .decoding import Decoded, decode
 from .heads import Head, head_of
@@ -17,7 +18,7 @@ from .heads.linear import with_slopes
 from .loading import make_exact
 from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder, Reading, encoder_of
-from .scoring import DRAWS, SKETCH, Chunk, chunk_states, plan_chunks, sketched
+from .scoring import Chunk, chunk_states, plan_chunks
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
 from .weights import MergedAdapters, OtherAdapter, Snapshot, spread_over_cores
@@ -41,8 +42,8 @@ class LanguageModel:
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
         max_new_tokens: int,
         temperature: float = 1.0,
         stop_ids: int | Sequence[int] | None = None,
@@ -82,7 +83,7 @@ class LanguageModel:
         self.head = head_of(self.network.base, self.temperature) if shortcuts.head else Head(self.temperature)
         self._static = StaticStepper(self.network, shortcuts.head)
 
-    def variant(self, **changes: Any) -> "LanguageModel":
+    def variant(self, **changes: object) -> "LanguageModel":
         """The same network with other `weights`, `temperature`, `stop_ids` or `max_new_tokens`."""
         other = copy.copy(self)
         vars(other).update(changes, identity=None)
@@ -113,7 +114,7 @@ class LanguageModel:
             return context
         return context - new_tokens
 
-    def uniforms(self, samples: int, *seed: Any) -> Tensor:
+    def uniforms(self, samples: int, *seed: object) -> Tensor:
         """The randomness for `sample`, fixed by `seed`. Processes that each take their rows draw what one would."""
         digest = blake2b(repr(seed).encode(), digest_size=7).digest()
         return torch.from_numpy(default_rng(int.from_bytes(digest)).random((samples, self.max_new_tokens, 2)))
@@ -148,42 +149,21 @@ class LanguageModel:
 
     def score(self, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
         """Per-token log-probabilities, shaped like `ids`, and 0 past each length."""
-        return self.survey(prompts, ids, lengths)["log_probs"]
+        log_probs = torch.zeros(ids.shape)
 
-    def survey(
-        self,
-        prompts: list[Ids],
-        ids: Tensor,
-        lengths: Tensor,
-        sketch: bool = False,
-        watch: tuple[Tensor, Tensor] | None = None,
-    ) -> dict[str, Tensor]:
-        """`log_probs`, and what else the same pass can tell of each token.
+        def read(chunk: Chunk, states: Tensor, node: Tensor) -> None:
+            log_probs[chunk.at] = self.head.log_probs(states, node, ids[chunk.at]).to(log_probs)
 
-        Args:
-            prompts: As in `score`.
-            ids: Likewise.
-            lengths: Likewise.
-            sketch: Add `states`, a projection of the state before each token.
-            watch: Tokens, and offsets shaped like `ids`. Adds the `options` and `chances` of `Head.survey`.
-        """
-        found = {"log_probs": torch.zeros(ids.shape)}
-        if watch is not None:
-            shape = *ids.shape, len(watch[0]) + DRAWS
-            found |= {"options": torch.zeros(shape, dtype=torch.int32), "chances": torch.zeros(shape)}
-        if sketch:
-            found["states"] = torch.zeros(*ids.shape, SKETCH)
+        self.visit(prompts, ids, lengths, read)
+        return log_probs
+
+    def visit(
+        self, prompts: list[Ids], ids: Tensor, lengths: Tensor, read: Callable[[Chunk, Tensor, Tensor], None]
+    ) -> None:
+        """Run the network without gradients. `read` gets each chunk, with the `states` and `node` that `head` takes."""
         with self.running(), torch.no_grad():
             for chunk in self.chunks(prompts, ids, lengths):
-                states, node = chunk_states(self.network, self.shortcuts, chunk)
-                if watch is None:
-                    values = [self.head.log_probs(states, node, ids[chunk.at])]
-                else:
-                    values = self.head.options(states, node, ids[chunk.at], watch[0], watch[1][chunk.at].float(), DRAWS)
-                values += [sketched(states).cpu()[node]] if sketch else []
-                for whole, part in zip(found.values(), values, strict=True):
-                    whole[chunk.at] = part.to(whole)
-        return found
+                read(chunk, *chunk_states(self.network, self.shortcuts, chunk))
 
     def chunks(self, prompts: list[Ids], ids: Tensor, lengths: Tensor, samples: int = 10**9) -> list[Chunk]:
         """Forward passes that each fit in memory, and hold no more tokens than `samples` sequences would."""
@@ -196,11 +176,11 @@ class LanguageModel:
         self,
         chunk: Chunk,
         ids: Tensor,
-        through: Any,
+        through: nn.Module | None,
         known: tuple[Tensor, Tensor | None] | None,
-        pulls: tuple[Tensor, Tensor] | None = None,
+        soft_targets: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The chunk's log-probabilities, and its sum of pulls·log π(options), with their graphs.
+        """The chunk's log-probabilities, and its sum of weights·log π(options), with their graphs.
 
         Args:
             chunk: One of `chunks`.
@@ -208,7 +188,7 @@ class LanguageModel:
             through: The distributed wrapper.
             known: The log-probabilities under these same weights, and the decoder's slopes if it kept them. With
                 slopes, the output layer, often half of the work, is skipped.
-            pulls: Each token's options, and their weights.
+            soft_targets: Each token's options, and their weights.
         """
         with self._autocast():
             states, node = chunk_states(self.network, self.shortcuts, chunk, through)
@@ -219,9 +199,9 @@ class LanguageModel:
                 log_probs = self.head.log_probs(states, node, ids[chunk.at], values)
             else:
                 log_probs = with_slopes(values, states[node.to(states.device)], slopes)
-            if pulls is None:
+            if soft_targets is None:
                 return log_probs, log_probs.new_zeros(())
-            options, weights = pulls[0][chunk.at].long(), pulls[1][chunk.at]
+            options, weights = soft_targets[0][chunk.at].long(), soft_targets[1][chunk.at]
             return log_probs, self.head.weighted_log_probs(
                 states, node, ids[chunk.at], log_probs, options, weights
             ).sum()

@@ -1,20 +1,15 @@
 """The states that predict given completions, one chunk at a time."""
 
-import math
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..maths.groups import index_of
 from .network import Network, Shortcuts
 from .packing import Row, chunked, pack
 from .prompts import Ids
-
-SKETCH, DRAWS = 32, 96
 
 
 @dataclass(frozen=True)
@@ -56,25 +51,16 @@ def plan_chunks(
     return chunks
 
 
-def chunk_states(network: Network, shortcuts: Shortcuts, chunk: Chunk, through: Any = None) -> tuple[Tensor, Tensor]:
+def chunk_states(
+    network: Network, shortcuts: Shortcuts, chunk: Chunk, through: nn.Module | None = None
+) -> tuple[Tensor, Tensor]:
     """The chunk's distinct states, and each token's row among those."""
     outputs, _ = network(shortcuts.head, through, **_inputs(network, shortcuts, chunk))
     used, node = chunk.node.unique_consecutive(return_inverse=True)
     return outputs.flatten(0, 1)[used.to(outputs.device)], node
 
 
-def sketched(states: Tensor) -> Tensor:
-    """A fixed random projection. A few coordinates of a transformer's state are huge, and would drown the rest."""
-    squashed = (states.float() / states.float().abs().mean(1, keepdim=True).clamp(min=1e-12)).tanh()
-    return (squashed @ _projection(states.shape[1], states.device)).float()
-
-
-@cache
-def _projection(width: int, device: torch.device) -> Tensor:
-    return (torch.randn(width, SKETCH, generator=torch.Generator().manual_seed(0)) / math.sqrt(width)).to(device)
-
-
-def _inputs(network: Network, shortcuts: Shortcuts, chunk: Chunk) -> dict[str, Any]:
+def _inputs(network: Network, shortcuts: Shortcuts, chunk: Chunk) -> dict[str, Tensor | BaseModelOutput]:
     ids, mask = network.padded([tuple(row.tokens) for row in chunk.rows])
     if network.is_encoder_decoder:
         if not shortcuts.share:

@@ -142,7 +142,3 @@ class Evaluation:
                 rows[-1].update(zip((when, f"{when}_low", f"{when}_high"), ends, strict=True))
             rows[-1].update(verdict=row["verdict"], met=row["met"])
         return rows
-
-
-def sample_statistics(target: Target, batch: Any, by_group: bool = True) -> dict[Quantity, tuple[Any, None]]:
-    return {quantity: (values, None) for quantity, values in sample_values(target, batch, by_group).items()}

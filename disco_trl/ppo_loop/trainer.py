@@ -1,43 +1,49 @@
-"""`generate`, `step` and `log_stats`, on the same engine as `DistributionalTrainer`."""
+"""`generate`, `step` and `log_stats`, on the same step as `DistributionalTrainer`."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
-from torch import Tensor
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
-from transformers import set_seed
+from transformers import PreTrainedTokenizerBase, set_seed
 
-from ..ebm.records import total
+from ..critics.base import Rollout
+from ..ebm.records import Scored, total
 from ..ebm.target import Target
+from ..learning.assembly import assemble
+from ..learning.records import Clock, Update
+from ..learning.update import Progress, Updater, minibatches
 from ..lm.loading import is_movable, load_tokenizer
 from ..lm.model import padded
 from ..lm.prompts import Prompt
 from ..lm.texts import completion_ids
-from ..training.engine import Engine
 from ..training.migration import freeze_lower_layers
-from ..training.objective import Objective
-from ..training.rollout import Rollout
 from ..training.setup import make_trainable, policy_and_reference, precision_of, world_of
 from ..training.sharding import is_sharded
-from ..training.update import Progress, Updater, minibatches
 from .config import PPOConfig
 from .generation import Settings, respond
 from .models import unwrapped
 from .responses import Generated, Ledger, as_ids, refuse
 from .scores import KLController, ScoreScaler
 
+_Rows = Sequence[Tensor]
+_Scores = Sequence[Tensor | float]
 _KEPT_COLUMNS = ("input_ids", "attention_mask", "past_key_values", "label", "query", "response")
 _CRITIC_KEYS = ("loss/value", *(f"val/{key}" for key in ["vpred", "error", "clipfrac", "mean", "var", "var_explained"]))
 
 
-def _given_by_the_script(**columns: Any) -> None:
+def _given_by_the_script(**columns: object) -> None:
     raise RuntimeError("A loop-style script passes its scores to step().")
 
 
@@ -47,16 +53,16 @@ class PPOTrainer:
     def __init__(
         self,
         config: PPOConfig | None = None,
-        model: Any = None,
-        ref_model: Any = None,
-        tokenizer: Any = None,
-        dataset: Any = None,
-        optimizer: Any = None,
-        data_collator: Any = None,
+        model: nn.Module | None = None,
+        ref_model: nn.Module | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        dataset: Dataset | None = None,
+        optimizer: Optimizer | None = None,
+        data_collator: Callable | None = None,
         num_shared_layers: int | None = None,
-        lr_scheduler: Any = None,
-        training_data_collator: Any = None,
-        **others: Any,
+        lr_scheduler: LRScheduler | None = None,
+        training_data_collator: Callable | None = None,
+        **others: object,
     ) -> None:
         if others or not isinstance(config, PPOConfig):
             found = f"the argument {next(iter(others))}" if others else f"a {type(config).__name__} from another module"
@@ -90,9 +96,9 @@ class PPOTrainer:
 
         self._target = Target(self._reference, reward_funcs=_given_by_the_script, beta=config.init_kl_coef)
         self._policy.world = self._reference.world = self._world = world = world_of(self.accelerator, lambda: [wrapped])
-        self._engine = Engine(self._policy, self._target, Objective(self._target, "reverse_kl", seed=config.seed))
+        self._learner = assemble(self._policy, self._target, "reverse_kl", seed=config.seed)
         chunk = config.mini_batch_size or config.batch_size
-        self._updater = Updater(self._policy, self.accelerator, self._world, chunk, config.cliprange, wrapped)
+        self._updater = Updater(self._policy, self.accelerator, chunk, config.cliprange, wrapped)
         self._ledger, self._scaler, self.kl_ctl = Ledger(self._policy), ScoreScaler(config), KLController(config)
         self._longest = 1
 
@@ -106,7 +112,7 @@ class PPOTrainer:
             None if dataset is None else self.accelerator.prepare(self.prepare_dataloader(dataset, data_collator))
         )
 
-    def prepare_dataloader(self, dataset: Any, data_collator: Any = None) -> DataLoader:
+    def prepare_dataloader(self, dataset: Dataset, data_collator: Callable | None = None) -> DataLoader:
         if self.config.remove_unused_columns and hasattr(dataset, "remove_columns"):
             dataset = dataset.remove_columns([name for name in dataset.column_names if name not in _KEPT_COLUMNS])
         if len(dataset) < self.config.batch_size:
@@ -117,7 +123,7 @@ class PPOTrainer:
 
     def generate(
         self,
-        query_tensor: Any,
+        query_tensor: Tensor | Sequence[Tensor],
         length_sampler: Callable[[], int] | None = None,
         batch_size: int = 4,
         return_prompt: bool = True,
@@ -129,7 +135,7 @@ class PPOTrainer:
         `batch_size` queries share each draw of `length_sampler`. Decoding itself is batched as widely as memory allows.
         """
         single = not isinstance(query_tensor, list | tuple)
-        if single and query_tensor.dim() != 1:
+        if isinstance(query_tensor, Tensor) and query_tensor.dim() != 1:
             refuse(f"generate takes one 1-D query or a list of them, not shape {tuple(query_tensor.shape)}.")
         queries = [as_ids(query, "A query") for query in ([query_tensor] if single else query_tensor)]
         contexts, settings = self._ledger.contexts(queries), Settings.read(kwargs, self._policy)
@@ -157,7 +163,9 @@ class PPOTrainer:
             outputs.append(rows[0][None] if single else rows)
         return tuple(outputs) if generate_ref_response else outputs[0]
 
-    def step(self, queries: Any, responses: Any, scores: Any, response_masks: Any = None) -> dict[str, Any]:
+    def step(
+        self, queries: _Rows, responses: _Rows, scores: _Scores, response_masks: _Rows | None = None
+    ) -> dict[str, Any]:
         """Update the policy on one batch of any size, and return PPO's statistics."""
         start, config, read = time.perf_counter(), self.config, []
 
@@ -170,20 +178,21 @@ class PPOTrainer:
         batch = replace(batch, rewards=self._scaler(batch.rewards, rewards))
         self._target.beta = beta = self.kl_ctl.value
 
-        def rescored() -> Rollout:
-            scored = self._engine.rescore(batch, on_policy=True)
-            return replace(scored, log_a=scored.log_a * mask, log_pi=scored.log_pi * mask)
-
-        everyone, mine, figures = self._engine.weigh(rescored, self.current_step, config.total_ppo_epochs)
-        progress = self._optimise(replace(mine, advantages=mine.advantages * mask), mask)
-        self.kl_ctl.update(figures["kl_pi_a"], len(everyone))
+        samples, clock = self._learner.collector.adopt(batch, mask), Clock(self.current_step, config.total_ppo_epochs)
+        figures: dict[str, float] = {}
+        with self._learner.step(samples, clock, self.optimizer, figures.update) as update:
+            assert update is not None  # This front has no guard, so nothing is rolled back.
+            progress = self._optimise(replace(update, advantages=update.advantages * mask))
+        sums = self._world.gather(lambda: float(update.advantages.sum()))
+        figures["advantage"] = sum(sums) / int(samples.batch.lengths.sum())
+        self.kl_ctl.update(figures["kl_pi_a"], len(samples.batch))
         self.current_step += 1
-        stats = self._statistics(everyone, figures, progress, beta)
+        stats = self._statistics(samples.batch, figures, progress, beta)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
         return {**stats, "time/ppo/total": time.perf_counter() - start}
 
-    def _read(self, queries: Any, responses: Any, scores: Any, masks: Any) -> tuple[Rollout, Tensor]:
+    def _read(self, queries: _Rows, responses: _Rows, scores: _Scores, masks: _Rows | None) -> tuple[Scored, Tensor]:
         """The batch, and the mask of the tokens that the policy chose."""
         sizes = {"queries": len(queries), "responses": len(responses), "scores": len(scores)}
         if len({*sizes.values(), len(queries if masks is None else masks)}) > 1 or not len(queries):
@@ -200,15 +209,17 @@ class PPOTrainer:
         for (context, *_), row in zip(matches, rows, strict=True):
             completion_ids(self._policy, row)
             replace(self._policy.encode, room=self._policy.room(len(row)))([{"input_ids": context, "prompt": ""}])
-        batch = Rollout([Prompt(context) for context, *_ in matches], *padded(rows, max(map(len, rows))))
+        prompts, (ids, lengths) = [Prompt(context) for context, *_ in matches], padded(rows, max(map(len, rows)))
+        features, rewards = torch.zeros(len(rows), 0, dtype=torch.float64), torch.stack([v.reshape(1) for v in values])
+        batch = Scored(prompts, ids, lengths, [""] * len(rows), features, rewards)
         mask = batch.mask
-        for index, (_, start, stop, _) in enumerate([] if masks is None else matches):
-            flags = torch.as_tensor(masks[index]).reshape(-1).bool().cpu()
+        for index, kept in enumerate([] if masks is None else masks):
+            _, start, stop, _ = matches[index]
+            flags = torch.as_tensor(kept).reshape(-1).bool().cpu()
             if len(flags) != len(given[index]) or not flags[start:stop].any():
                 refuse(f"Mask {index} must be as long as its response, and keep at least one sampled token.")
             mask[index, : stop - start] = flags[start:stop]
-        features = torch.zeros(len(rows), 0, dtype=torch.float64)
-        return replace(batch, features=features, rewards=torch.stack([value.reshape(1) for value in values])), mask
+        return batch, mask
 
     def _adopt(self, used: list[Settings]) -> None:
         """Score at the temperature that drew the responses, and name any setting that biased them."""
@@ -227,12 +238,9 @@ class PPOTrainer:
                 lm.temperature = temperature
                 lm.use(lm.shortcuts)
 
-    def _optimise(self, batch: Rollout, mask: Tensor) -> list[Progress]:
+    def _optimise(self, batch: Update) -> list[Progress]:
         config, world = self.config, self._world
         progress: list[Progress] = []
-        if not torch.equal(mask, batch.mask):
-            with world.whole():
-                batch = replace(batch, log_pi=self._policy.score(*batch.sequences))
         parts = math.ceil(min(world.gather(lambda: len(batch))) / (config.backward_batch_size or 1))
         for part in minibatches(batch, config.ppo_epochs, parts, config.seed, self.current_step):
             progress.append(self._updater.backward(part, fresh=not progress))
@@ -266,7 +274,7 @@ class PPOTrainer:
             "ppo/learning_rate": self.optimizer.param_groups[0]["lr"],
             "ppo/returns/mean": float(returns[batch.mask].mean()),
             "ppo/returns/var": float(returns[batch.mask].var(correction=0)),
-            "ppo/policy/advantages_mean": float(batch.advantages[batch.mask].mean()),
+            "ppo/policy/advantages_mean": figures["advantage"],
             "ppo/policy/entropy": figures["entropy"] / figures["length"],
             "ppo/policy/policykl": average("kl"),
             "ppo/policy/approxkl": average("approx_kl"),
@@ -297,7 +305,7 @@ class PPOTrainer:
             logs["game_log"] = wandb.Table(columns=[*names, "reward"], rows=rows)
         self.accelerator.log(logs, step=self.current_step)
 
-    def save_pretrained(self, save_directory: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
         """The policy as a plain model or adapter, with its tokenizer."""
         self._policy.network.model.save_pretrained(save_directory, **kwargs)
         self.tokenizer.save_pretrained(save_directory)
@@ -306,5 +314,5 @@ class PPOTrainer:
         self.tokenizer.push_to_hub(repo_id, **kwargs)
         return self._policy.network.model.push_to_hub(repo_id, **kwargs)
 
-    def train(self, *args: Any, **kwargs: Any) -> None:
+    def train(self, *args: object, **kwargs: object) -> None:
         raise TypeError("The loop-style PPOTrainer has step(), not train(). For train(), import from disco_trl.ppo.")

@@ -2,10 +2,7 @@
 
 import json
 import re
-from functools import reduce
-from operator import getitem
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -44,7 +41,7 @@ def disown(folder: Path) -> None:
 
 def save(folder: Path, state: Stateful, rank: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    torch.save({"format_version": FORMAT_VERSION, "state": _flat(state.state_dict())}, _state_file(folder, rank))
+    torch.save({"format_version": FORMAT_VERSION, "state": state.state_dict()}, _state_file(folder, rank))
 
 
 def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
@@ -58,20 +55,4 @@ def load(folder: Path, state: Stateful, target: Target, rank: int) -> None:
     stored = torch.load(file if file.exists() else _state_file(folder, 0), map_location="cpu", weights_only=True)
     if stored["format_version"] > FORMAT_VERSION:
         raise NotImplementedError(f"{folder} has format {stored['format_version']}. Upgrade disco_trl to resume it.")
-    record, nested = upgraded(stored["state"], stored["format_version"]), state.state_dict()
-    for key, path in _flat(_paths(state)).items():
-        if key in record and isinstance(path, tuple):
-            reduce(getitem, path[:-1], nested)[path[-1]] = record[key]
-    state.load_state_dict(nested)
-
-
-def _flat(nested: dict) -> dict:
-    stopping = {f"stopping/{name}": value for name, value in nested["stopping"].items()}
-    return upgraded(nested, 2) | stopping | {"rate/steady": nested["step_size"]["steady"]}
-
-
-def _paths(part: object, *path: str) -> Any:
-    """A state's nesting, with each value's own path in its place."""
-    return (
-        {name: _paths(getattr(part, name), *path, name) for name in part.saved} if isinstance(part, Stateful) else path
-    )
+    state.load_state_dict(upgraded(stored["state"], stored["format_version"]))

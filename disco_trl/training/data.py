@@ -1,7 +1,7 @@
 """The prompts of each step. Every process reads the same sequence, and its position follows from the step alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -11,11 +11,14 @@ import torch
 from ..lm.prompts import Prompt, PromptEncoder, as_rows
 from .config import DEFAULT_STEPS, GDCConfig
 
+# A dataset, or any collection of rows, strings or chats.
+Prompts = Iterable
+
 
 class PromptStream:
     """Epoch after epoch of a dataset, each shuffled if it can be indexed. A step may span two, so none is ragged."""
 
-    def __init__(self, dataset: Any, encode: PromptEncoder, seed: int) -> None:
+    def __init__(self, dataset: Prompts | None, encode: PromptEncoder, seed: int) -> None:
         self.dataset: Any = as_rows(dataset)
         self.encode, self.seed = encode, seed
         streams = isinstance(self.dataset, torch.utils.data.IterableDataset) or not hasattr(self.dataset, "__getitem__")
@@ -64,7 +67,7 @@ class PromptStream:
 class Schedule:
     """How a config's batch sizes and run length apply to a dataset. It settles `max_steps` if nothing else did."""
 
-    def __init__(self, args: GDCConfig, dataset: Any, encode: PromptEncoder) -> None:
+    def __init__(self, args: GDCConfig, dataset: Prompts | None, encode: PromptEncoder) -> None:
         self.prompts = PromptStream(dataset, encode, args.seed if args.data_seed is None else args.data_seed)
         self.prompts.check()
         local = args.per_device_train_batch_size * args.gradient_accumulation_steps

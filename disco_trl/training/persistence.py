@@ -10,13 +10,13 @@ from typing import Any
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from transformers import TrainerState
 
+from ..learning.step import Learner
 from ..lm.adapters import active_adapters
 from ..lm.world import World, is_shared
 from . import checkpoints, folders
 from .disk import naming_a_full_disk, require_room
 from .publishing import PublishingTrainer, setting
 from .rescue import Rescue, Stopped
-from .supervisor import Supervisor
 
 
 class PersistentTrainer(PublishingTrainer):
@@ -26,7 +26,7 @@ class PersistentTrainer(PublishingTrainer):
         rescued: The checkpoint that holds the work of the last `train`, if an error or a signal ended it.
     """
 
-    supervisor: Supervisor
+    learner: Learner
     rescued: Path | None = None
 
     _resumed_step: int | None = None
@@ -124,7 +124,7 @@ class PersistentTrainer(PublishingTrainer):
         ):
             self._on_saving_process(lambda: checkpoints.disown(folder))
             self.policy.world.gather(
-                lambda: checkpoints.save(folder, self.supervisor, args.process_index) if mine else None
+                lambda: checkpoints.save(folder, self.learner, args.process_index) if mine else None
             )
             super()._save_checkpoint(model, trial)
         # The user did not ask for the clock's checkpoints, so each gives way to the next.

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from accelerate import Accelerator
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from .._trl import add_hooks, remove_hooks
 
 
-def is_sharded(accelerator: Any) -> bool:
+def is_sharded(accelerator: Accelerator) -> bool:
     return accelerator.distributed_type in ("FSDP", "DEEPSPEED")
 
 
 @contextmanager
-def whole(*models: Any) -> Iterator[None]:
+def whole(*models: nn.Module) -> Iterator[None]:
     """Each process holds all the weights of these models, which may be bare or wrapped."""
     with ExitStack() as stack:
         for model in models:
@@ -46,7 +48,7 @@ def _unsharded(modules: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _gathered(model: Any) -> Iterator[None]:
+def _gathered(model: nn.Module) -> Iterator[None]:
     import deepspeed
 
     with deepspeed.zero.GatheredParameters(list(model.parameters())):

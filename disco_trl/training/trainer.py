@@ -1,37 +1,46 @@
-"""`DistributionalTrainer`: the engine inside `transformers.Trainer`'s loop."""
+"""`DistributionalTrainer`: a `Learner` inside `transformers.Trainer`'s loop."""
 
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from peft import PeftConfig
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
-from transformers import TrainerCallback
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainerControl
+from transformers.trainer_utils import TrainOutput
 
 from .._trl import identity
+from ..critics.base import Rollout
 from ..ebm.fit import FitReport
 from ..ebm.fitting import FIT_SAMPLES, Fitter
-from ..ebm.proposal import Sampler, as_sampler
+from ..ebm.population import Population
+from ..ebm.proposal import Proposal, Sampler, as_sampler
 from ..ebm.records import Drawn
-from ..learning.statistics import reward_spread
+from ..learning.assembly import assemble, check_divergence
+from ..learning.records import Clock, Update
+from ..learning.update import Updater, minibatches
+from ..learning.warm_start import WarmStart, starts_slowly
+from ..lm.prompts import Prompt
 from ..sampling.qrs import Samples
 from . import checkpoints
 from .assessing import Assessor
 from .config import GDCConfig
-from .data import Schedule
+from .console import shorten_console
+from .data import Prompts, Schedule
 from .display import show_samples
-from .engine import Engine
-from .objective import Objective
 from .persistence import PersistentTrainer
-from .rollout import Rollout
 from .setup import build_target, choose_divergence, load_policy, with_aliases
-from .supervisor import Supervisor
-from .update import Progress, Updater, minibatches
 from .vllm import EngineSampler
-from .warm_start import Drift, starts_slowly, warm_start
+
+Reward: TypeAlias = Callable | str | PreTrainedModel
 
 
 class DistributionalTrainer(PersistentTrainer):
@@ -65,22 +74,22 @@ class DistributionalTrainer(PersistentTrainer):
     def __init__(
         self,
         args: GDCConfig | None = None,
-        processing_class: Any = None,
-        model: Any = None,
-        ref_model: Any = None,
-        reward_model: Any = None,
-        train_dataset: Any = None,
-        value_model: Any = None,
-        data_collator: Any = None,
-        eval_dataset: Any = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        callbacks: list | None = None,
-        peft_config: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        model: str | Path | PreTrainedModel | None = None,
+        ref_model: str | Path | PreTrainedModel | None = None,
+        reward_model: PreTrainedModel | None = None,
+        train_dataset: Prompts | None = None,
+        value_model: nn.Module | None = None,
+        data_collator: Callable | None = None,
+        eval_dataset: Prompts | None = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        callbacks: list[TrainerCallback] | None = None,
+        peft_config: PeftConfig | None = None,
         *,
-        reward_funcs: Any = None,
-        reward_processing_classes: Any = None,
-        quantization_config: Any = None,
-        proposal: Any = None,
+        reward_funcs: Reward | Sequence[Reward] | Mapping[str, Reward] | None = None,
+        reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
+        quantization_config: BitsAndBytesConfig | None = None,
+        proposal: Proposal | str | PreTrainedModel | None = None,
     ) -> None:
         args = GDCConfig() if args is None else args
         if not isinstance(args, GDCConfig):
@@ -112,19 +121,30 @@ class DistributionalTrainer(PersistentTrainer):
         self._fit_sampler = given or Sampler(self.target.reference)
         if args.use_vllm:
             given = EngineSampler.start(self.policy, args, self.accelerator)
-        objective = Objective(
-            self.target, self.divergence, args.token_credit, args.match_moments, args.constraint_rate, args.seed
+        check_divergence(self.divergence, self.target)
+        self.learner = assemble(
+            self.policy,
+            self.target,
+            self.divergence,
+            seed=args.seed,
+            token_credit=args.token_credit,
+            match_moments=args.match_moments,
+            constraint_rate=args.constraint_rate,
+            stop_tolerance=args.stop_tolerance,
+            max_recoveries=args.max_recoveries,
+            learning_rate=args.learning_rate or 0.0,
+            search_rate=args.auto_learning_rate and optimizers[0] is None,
+            step_kl=args.step_kl,
+            proposal=given,
+            lagged=args.proposal == "lagged",
+            restorable=not self.is_deepspeed_enabled,
         )
-        self.engine = Engine(self.policy, self.target, objective, given, lagged=args.proposal == "lagged")
-        find_rate = args.auto_learning_rate and optimizers[0] is None
-        self.supervisor = Supervisor(self.engine, args, find_rate, can_restore=not self.is_deepspeed_enabled)
-        self.learner = self.supervisor
-        self.updater = Updater(
-            self.policy, self.accelerator, self.policy.world, args.per_device_train_batch_size, args.epsilon
-        )
+        self.updater = Updater(self.policy, self.accelerator, args.per_device_train_batch_size, args.epsilon, model)
+        shorten_console(self, self.target)
 
         self.fit_samples_drawn = 0
         self._figures: dict[str, list[float]] = defaultdict(list)
+        self._open_step = ExitStack()
         self._pool: Drawn | None = None
         self._last_batch: Rollout | None = None
         self.assessor = Assessor(self.target, self.policy, args, train_dataset, self._fit)
@@ -139,63 +159,80 @@ class DistributionalTrainer(PersistentTrainer):
         self._fit(self.train_dataset)
         return self.target.report
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: object) -> TrainOutput:
         """Train, or resume from a checkpoint: a folder, or True for the last complete one in `output_dir`."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.latest(self.args.output_dir)
         self._check_room()
         self._resumed = bool(resume_from_checkpoint)
+        self.learner.restart(self.args.learning_rate or 0.0)
         if resume_from_checkpoint:
-            checkpoints.load(Path(resume_from_checkpoint), self.supervisor, self.target, self.args.process_index)
+            checkpoints.load(Path(resume_from_checkpoint), self.learner, self.target, self.args.process_index)
         return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, **kwargs)
 
     def rehearse(self) -> None:
         """Draw and score one step's samples, and learn nothing from them. For timing."""
-        self.policy.world.run_models(lambda: len(self.engine.roll_out(self.schedule.at(0), "timing")))
+        self.learner.draw(self.schedule.at(0), "timing")
 
     def get_train_dataloader(self) -> DataLoader:
         """Only a clock for `Trainer`'s loop. `get_batch_samples` takes prompts by step, which makes resuming exact."""
-        ticks: Any = range(self.schedule.steps_per_epoch * self.args.gradient_accumulation_steps)
-        return DataLoader(ticks, collate_fn=identity)
+        ticks = range(self.schedule.steps_per_epoch * self.args.gradient_accumulation_steps)
+        return DataLoader(ticks, collate_fn=identity)  # type: ignore[arg-type]
 
-    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list[dict], None]:
-        """Sample, score and weigh one optimizer step's completions."""
-        step, steps, engine = self.state.global_step, self.state.max_steps, self.engine
-        prompts = self.schedule.at(step)
+    def get_batch_samples(
+        self, epoch_iterator: Iterator, num_batches: int, device: torch.device
+    ) -> tuple[list[dict[str, list[Prompt]]], None]:
+        """The updater accumulates over its own chunks, so the last micro-batch carries the whole step's prompts."""
+        prompts = self.schedule.at(self.state.global_step)
         if self.target.steered and {*map(self.target.group_of, prompts)} - self.target.report.groups.keys():
             self._fit(list(dict.fromkeys(prompts)))  # A stream has reached a new group.
-        engine.sampler.refresh()
-        batch, mine, figures = engine.weigh(lambda: engine.roll_out(prompts, self.args.seed, step), step, steps)
-        self._record(figures)
-        self._last_batch = batch
-        admitted = self.supervisor.admit(batch, step, steps, self.optimizer, self.lr_scheduler)
-        # The updater accumulates over its own chunks, so one micro-batch carries the whole step.
-        return [*[{}] * (num_batches - 1), {"rollout": mine} if admitted else {}], None
+        return [*[{}] * (num_batches - 1), {"prompts": prompts}], None
 
-    def training_step(self, model: Any, inputs: dict, num_items_in_batch: Any = None) -> torch.Tensor:
-        """Take all but the last of this batch's optimizer steps, and leave that one's gradient for `Trainer`."""
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, list[Prompt]], num_items_in_batch: None = None
+    ) -> torch.Tensor:
+        """Open the learner's step. `Trainer` takes its last optimizer step, and `_Hooks` then closes it."""
+        args, clock = self.args, Clock(self.state.global_step, self.state.max_steps)
+        if not inputs:
+            return torch.zeros((), device=args.device)
+        samples = self.learner.draw(inputs["prompts"], args.seed, clock.step)
+        self._last_batch = samples.batch
+        update = self._open_step.enter_context(self.learner.step(samples, clock, self.optimizer, self._record))
+        if update is not None:
+            self._optimise(update, clock)
+        return torch.tensor(self._figures["loss"][-1], device=args.device)
+
+    def _optimise(self, update: Update, clock: Clock) -> None:
+        """Take all but the last of the batch's optimizer steps, and leave that one's gradient for `Trainer`."""
         args = self.args
-        progress: list[Progress] = []
-        if inputs:
-            seed = args.seed, self.state.global_step
-            for part in minibatches(inputs["rollout"], args.num_iterations, args.num_mini_batches, *seed):
-                if progress:
-                    self.updater.step(self.optimizer, args.max_grad_norm)
-                progress.append(self.updater.backward(part, fresh=not progress))
-        for entry in progress if len(progress) > 1 else []:
-            self._record({"clip_ratio": entry.clipped, "approx_kl": entry.approx_kl, "ratio": entry.ratio})
-        return torch.tensor(statistics.fmean([entry.loss for entry in progress] or [0.0]), device=args.device)
+        for index, part in enumerate(
+            minibatches(update, args.num_iterations, args.num_mini_batches, args.seed, clock.step)
+        ):
+            if index:
+                self.updater.step(self.optimizer, args.max_grad_norm)
+            progress = self.updater.backward(part, fresh=not index)
+            self._record({"surrogate_loss": progress.loss})
+            if args.num_iterations * args.num_mini_batches > 1:
+                self._record({"clip_ratio": progress.clipped, "approx_kl": progress.approx_kl, "ratio": progress.ratio})
+
+    def _inner_training_loop(self, *args: object, **kwargs: object) -> TrainOutput:
+        with self._open_step:  # After an error, the open step gives back the schedule's rates and learns nothing.
+            return super()._inner_training_loop(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._last_batch is not None:
-            logs.update({name: statistics.fmean(values) for name, values in sorted(self._figures.items())})
+        if "loss" in logs and self._figures["loss"] and self._last_batch is not None:
+            for name, values in sorted(self._figures.items()):
+                # As in `Trainer`, the rate is the last step's.
+                logs[name] = values[-1] if name.startswith("learning_rate") else statistics.fmean(values)
             logs.update(self.args.more_logs(logs, self.state.global_step, time.time() - (start_time or 0)))
             self._figures.clear()
             if self.args.log_completions:
                 show_samples(self.args, self.target, self._last_batch, self.state.global_step)
         super().log(logs, start_time)
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict:
+    def evaluate(
+        self, eval_dataset: Prompts | None = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
         """Moments, divergences and ESS on fresh samples. Each estimate has its standard error under `<name>_se`."""
         args, target, step = self.args, self.target, self.state.global_step
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -206,13 +243,13 @@ class DistributionalTrainer(PersistentTrainer):
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.evaluation.metrics().items()}
         show_samples(args, target, self.evaluation.samples, step)
         self.log(dict(metrics))
-        self.control: Any = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
+        self.control: TrainerControl = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
         return metrics
 
     def sample(
         self,
         n: int,
-        prompts: Any = None,
+        prompts: Prompts | None = None,
         acceptance_rate: float | None = None,
         max_tvd: float | None = None,
         **options: Any,
@@ -235,49 +272,45 @@ class DistributionalTrainer(PersistentTrainer):
         count, step = max(1, self.args.num_completions_to_print), self.state.global_step
         show_samples(self.args, self.target, self.assessor.examples(dataset, count, step), step)
 
-    def _fit(self, prompts: Any, adapt: Any = None) -> None:
+    def _fit(self, prompts: Prompts | Population | None, adapt: Callable[[Drawn], Sampler] | None = None) -> None:
         """Fit the groups that have no λ yet. A rough λ is enough for those that training will refit."""
         args, target = self.args, self.target
         if not target.report.groups or args.moments_by is not None:
             fitter = Fitter(target, args.fit_samples or FIT_SAMPLES, args.max_fit_samples, args.seed)
             pool = fitter.fit(prompts, self._fit_sampler, adapt)
             self._pool, self.fit_samples_drawn = self._pool or pool, self.fit_samples_drawn + fitter.drawn
-            self.engine.objective.check()
+            check_divergence(self.divergence, target)
 
     def _begin(self) -> None:
         """Fit and warm-start. This runs once Accelerate has prepared the model and the optimizer."""
-        args, target, objective = self.args, self.target, self.engine.objective
+        args, target, learner = self.args, self.target, self.learner
         self.restore_settings()
-        self.updater.model, self.supervisor.should_stop = self.model_wrapped, False
+        self.updater.model = self.model_wrapped
         target.scorer_extras["trainer_state"] = self.state
         if self._resumed:
             return
-        self.supervisor.stopping.reset()
-        self.supervisor.carry_rate(self.optimizer, self.lr_scheduler)
-        if objective.reverse and not target.declaration.moments:
+        needs_z = self.divergence != "reverse_kl"
+        if not (needs_z or target.declaration.moments):
             return
-
-        drifts: list[Drift] = []
+        warm_start = WarmStart(
+            target, learner.critic, self.updater, learner.weights, self.optimizer, args.max_grad_norm
+        )
 
         def adapt(pool: Drawn) -> Sampler:
-            drifts[:] = drifts or [Drift(self.policy, pool)]
-            learning = self.updater, self.optimizer, Rollout(**pool.columns()), objective.credit
-            warm_start(target, *learning, args.max_grad_norm, drifts[0], self.supervisor.weights)
+            warm_start(pool)
             return Sampler(self.policy)
 
         self._fit(self.train_dataset, adapt if args.warm_start else None)
-        self.supervisor.calibrate()
         pool, self._pool = self._pool, None
+        if needs_z:
+            learner.rate.calibrate(target.report.kl)
         if pool is not None:
-            objective.correction.reward_spread = reward_spread(pool, target)
-        if pool is not None and not objective.reverse:
-            objective.credit.study(Rollout(**pool.columns()))
-            if args.warm_start and starts_slowly(target, self.schedule.samples):
-                adapt(pool)
+            learner.study(pool)
+            if needs_z and args.warm_start and starts_slowly(target, self.schedule.samples):
+                warm_start(pool)
 
     def _end_step(self) -> None:
-        self._record(self.supervisor.after_update(self.optimizer, self.lr_scheduler))
-        self.control.should_training_stop |= self.supervisor.should_stop
+        self.control.should_training_stop |= self.learner.should_stop
         if self.args.sample_steps and self.state.global_step % self.args.sample_steps == 0:
             self.generate_completions()
 
@@ -290,8 +323,11 @@ class _Hooks(TrainerCallback):
     def __init__(self, trainer: DistributionalTrainer) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self.trainer._begin()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        self.trainer._open_step.close()
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         self.trainer._end_step()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from .._trl import vllm_generation
@@ -22,7 +23,7 @@ class EngineSampler(Sampler):
     engine: Any = None
 
     @classmethod
-    def start(cls, policy: LanguageModel, args: GDCConfig, accelerator: Any) -> "EngineSampler":
+    def start(cls, policy: LanguageModel, args: GDCConfig, accelerator: Accelerator) -> "EngineSampler":
         if policy.network.is_encoder_decoder:
             raise ValueError("use_vllm needs a causal model.")
         if args.vllm_mode == "server" and policy.temperature != 1:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...maths.importance import mean
-from ...state import Stateful
+from ...state import Stateful, keys
 from ..statistics import Moments, Statistics
 
 
@@ -34,7 +34,7 @@ class Stopping(Stateful):
     levelled: float = 1 / 8
     cooling_steps: int = 24
 
-    saved = ("losses", "pass_rates", "recent", "cooled")
+    saved = keys("losses", "pass_rates", "recent", "cooled")
 
     def __post_init__(self) -> None:
         self.reset()

@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
 
 from ..lm.model import LanguageModel
-from ..lm.world import World
-from .rollout import Rollout
+from .records import Update
 
 
 @dataclass(frozen=True)
 class Progress:
-    """This process's loss, and per token: how far the policy had moved since the samples were scored."""
+    """This process's surrogate loss, and per token: how far the policy had moved since the samples were scored."""
 
     loss: float
     kl: float = 0.0
@@ -35,26 +36,25 @@ class Updater:
     """
 
     policy: LanguageModel
-    accelerator: Any
-    world: World
+    accelerator: Accelerator
     chunk_samples: int
     epsilon: float
-    model: Any = None
+    model: nn.Module
 
-    def backward(self, batch: Rollout, fresh: bool, samples: float | None = None) -> Progress:
-        """Add the gradient of −Σ advantage·log π − Σ pull·log π(option), summed over tokens and averaged over samples.
+    def backward(self, batch: Update, fresh: bool, samples: float | None = None) -> Progress:
+        """Add the gradient of −Σ advantage·log π − Σ soft target·log π(option), per sample.
 
         Args:
-            batch: This process's samples, with advantages.
+            batch: This process's samples.
             fresh: The weights are those that gave `batch.log_pi`.
             samples: The number to average over, if processes hold unequal shares.
         """
         policy, accelerator = self.policy, self.accelerator
         chunks = policy.chunks(*batch.sequences, self.chunk_samples)
         # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
-        passes = max(self.world.gather(lambda: len(chunks)))
-        known = (batch.log_pi, batch.slopes) if fresh else None
-        pulls = None if batch.pulls is None else (batch.options, batch.pulls)
+        passes = max(policy.world.gather(lambda: len(chunks)))
+        known = (batch.log_pi, batch.slopes if batch.slopes.shape[2] else None) if fresh else None
+        soft_targets = (batch.options, batch.soft_targets) if batch.options.shape[2] else None
         # Accelerate divides by its own accumulation count, which here is already in the batch.
         scale = 1 / (samples or len(batch))
         undo = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
@@ -65,19 +65,19 @@ class Updater:
                 chunk, weight = chunks[min(index, len(chunks) - 1)], float(index < len(chunks))
                 accelerator.sync_gradients = index == passes - 1
                 with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(self.model):
-                    log_pi, pulled = policy.differentiate(chunk, batch.ids, self.model, known, pulls)
+                    log_pi, soft = policy.differentiate(chunk, batch.ids, self.model, known, soft_targets)
                     advantage = batch.advantages[chunk.at].to(log_pi.device)
                     change = log_pi - (log_pi.detach() if fresh else batch.log_pi[chunk.at].to(log_pi.device))
                     ratio = change.clamp(max=20).exp()
                     plain, clipped = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * advantage
-                    loss = -(torch.where(clipped < plain, clipped, plain).sum() + pulled) * scale * weight
+                    loss = -(torch.where(clipped < plain, clipped, plain).sum() + soft) * scale * weight
                     accelerator.backward(loss * undo, **keywords)
                 terms = loss, -change.sum(), change.square().sum() / 2, (clipped < plain).sum(), ratio.sum()
                 sums += torch.stack([term.detach().to(sums) for term in terms]) * weight
         loss_value, *per_token = sums.tolist()
         return Progress(loss_value, *(value / int(batch.lengths.sum()) for value in per_token))
 
-    def step(self, optimizer: Any, max_grad_norm: float | None) -> None:
+    def step(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """An optimizer step outside `Trainer`'s own. DeepSpeed has already taken it in `backward`."""
         if max_grad_norm:
             self.accelerator.clip_grad_norm_(self.model.parameters(), max_grad_norm)
@@ -85,7 +85,7 @@ class Updater:
         optimizer.zero_grad()
 
 
-def minibatches(batch: Rollout, passes: int, parts: int, *seed: int) -> Iterator[Rollout]:
+def minibatches(batch: Update, passes: int, parts: int, *seed: int) -> Iterator[Update]:
     """`parts` random shares of the batch, for each of `passes`."""
     generator = np.random.default_rng(seed)
     for _ in range(passes):
@@ -93,4 +93,4 @@ def minibatches(batch: Rollout, passes: int, parts: int, *seed: int) -> Iterator
             yield batch
         else:
             yield from (batch[rows] for rows in torch.from_numpy(generator.permutation(len(batch))).tensor_split(parts))
-        batch = replace(batch, slopes=None)  # type: ignore[arg-type]
+        batch = replace(batch, slopes=batch.slopes[..., :0])

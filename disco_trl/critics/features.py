@@ -1,0 +1,102 @@
+"""Describe each prefix by a short vector, for the critics' networks."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..ebm.records import Completions, Scored
+from ..ebm.target import Target
+from ..maths.groups import index_of
+from ..state import Stateful, keys
+from .base import SKETCH
+
+# The effective samples of p after which the reference's states count in full.
+_SEASONED = 256
+
+
+class TokenRegression(Stateful):
+    """An online ridge regression of each scorer's value on the tokens that a completion holds.
+
+    It finds out that "she" predicts `female` in a few samples, for any scorer and without calling it again.
+
+    Attributes:
+        weights: `(vocabulary, scorers)`: about 1 for a token that decides a binary scorer.
+        counts: How many recent samples held each token.
+    """
+
+    saved = keys("weights", "counts", "centre", "scale")
+
+    def __init__(self, vocabulary: int, scorers: int) -> None:
+        self.weights = torch.zeros(vocabulary, scorers)
+        self.counts = torch.zeros(vocabulary)
+        self.centre = torch.zeros(scorers)
+        self.scale = torch.zeros(scorers)
+
+    def update(self, batch: Completions, values: Tensor) -> None:
+        if not self.scale.any():
+            binary = ((values == 0) | (values == 1)).all(0)
+            self.centre = values.mean(0)
+            self.scale = torch.where(binary, 1.0, (4 * values.std(0, correction=0)).clamp(min=1e-6))
+        vocabulary = len(self.weights)
+        sample, position = batch.mask.nonzero().T
+        pairs = (sample * vocabulary + batch.ids[sample, position]).unique()
+        sample, token = torch.unravel_index(pairs, (len(batch), vocabulary))
+        seen = token.bincount(minlength=vocabulary)
+        self.counts = self.counts.clamp(max=64) + seen
+        gain = 1 / (self.counts[token] + 3)
+        # The tokens of one sample share its error, so that together they never overshoot.
+        crowding = torch.zeros(len(batch)).index_add_(0, sample, gain * seen[token] * (seen[token] > 1)).clamp(min=1)
+        for _ in range(3):
+            errors = ((values - self.centre) / self.scale).index_add(0, sample, self.weights[token], alpha=-1)
+            self.weights.index_add_(0, token, ((errors - errors.mean(0)) / crowding[:, None])[sample] * gain[:, None])
+
+
+class PrefixFeatures(Stateful):
+    """A prefix's state, its prompt's state, λ, the regression weights of its tokens, and its position, in that order.
+
+    Attributes:
+        successes: The effective samples of p seen so far, which its critic counts.
+    """
+
+    saved = keys("regression", "successes")
+
+    def __init__(self, target: Target) -> None:
+        declared = target.declaration
+        self.target = target
+        self.names = list(dict.fromkeys([*declared.moments, *declared.constraints]))
+        scorers = len(self.names) + bool(declared.rewards)
+        self.regression = TokenRegression(target.reference.network.vocabulary, scorers)
+        self.width = 2 * SKETCH + len(declared.moments) + 3 * scorers + 3
+        self.successes = 0.0
+
+    def __call__(self, batch: Completions, states: Tensor) -> Tensor:
+        """Before each token, `(samples, tokens, width)`."""
+        target, (samples, tokens) = self.target, batch.ids.shape
+        # On few successes, states teach only that the policy's own prefixes are bad, which drives it away from a.
+        states = states * min(1.0, self.successes / _SEASONED) ** 2 / 2
+        index, groups = index_of(map(target.group_of, batch.prompts))
+        lambdas = pad(target.lambdas_of(groups)[index], (0, len(target.declaration.moments) - len(target.steered)))
+        prompt = torch.cat([states[:, 0], (lambdas / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
+        weights = pad(self.regression.weights[batch.ids], (0, 0, 1, -1))
+        so_far = torch.cat([weights.cummax(1).values, weights.cummin(1).values, weights.cumsum(1).tanh()], 2) * 4
+        position, cap = torch.arange(tokens), target.reference.max_new_tokens
+        clock = torch.stack([2 * position / cap - 1, 2 / (cap - position).clamp(min=1), position == 0], 1)
+        return torch.cat([states, prompt, so_far, clock.expand(samples, -1, -1)], 2)
+
+    def update(self, batch: Scored) -> None:
+        """Learn which tokens the scorers respond to."""
+        values = self.target.values(batch, self.names)
+        if self.target.declaration.rewards:
+            values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
+        self.regression.update(batch, values.float())
+
+
+def after_token(features: Tensor, weights: Tensor, stops: Tensor) -> Tensor:
+    """Features with one more token's regression `weights` in them, and a last column for whether it is the end."""
+    scorers = weights.shape[-1]
+    widths = [features.shape[-1] - 3 * scorers - 3, scorers, scorers, scorers, 3]
+    context, largest, smallest, summed, clock = features.split(widths, -1)
+    own, squashed = 4 * weights, weights.tanh()
+    summed = (summed + 4 * squashed) / (1 + summed * squashed / 4).clamp(min=1e-3)  # The addition formula of tanh.
+    ends = 2 * stops.maximum((clock[..., 1:2] > 1.5).float())
+    return torch.cat([context, largest.maximum(own), smallest.minimum(own), summed, clock, ends], -1)

@@ -1,0 +1,77 @@
+"""Choose and build a learner's parts. To swap a critic, an estimator or a controller's settings, edit this file."""
+
+from ..critics.base import Critic
+from ..critics.baseline import ReturnBaseline
+from ..critics.token_critic import TokenCritic
+from ..ebm.proposal import Sampler
+from ..ebm.target import Target
+from ..lm.model import LanguageModel
+from ..maths.divergences import Divergence
+from .collector import Collector
+from .controllers.guard import Guard
+from .controllers.handover import Handover
+from .controllers.moments import MomentCorrection
+from .controllers.rate import LearningRate
+from .controllers.refit import Refit
+from .controllers.sharpening import Sharpening
+from .controllers.stopping import Stopping
+from .estimators import Estimator, FDivergence, ReverseKL
+from .probe import StepProbe
+from .step import Learner
+from .weights import TrainedWeights
+
+
+def assemble(
+    policy: LanguageModel,
+    target: Target,
+    divergence: Divergence,
+    *,
+    seed: int = 0,
+    token_credit: bool = True,
+    match_moments: bool = False,
+    constraint_rate: float | None = None,
+    stop_tolerance: float | None = None,
+    max_recoveries: int | None = None,
+    learning_rate: float = 0.0,
+    search_rate: bool = False,
+    step_kl: float | None = None,
+    proposal: Sampler | None = None,
+    lagged: bool = False,
+    restorable: bool = True,
+) -> Learner:
+    """Arguments are named as in `GDCConfig`, or in the part that takes them. By default, every controller is off."""
+    critic: Critic
+    estimator: Estimator
+    if divergence == "reverse_kl":
+        critic, estimator = ReturnBaseline(target, seed), ReverseKL(token_credit)
+    else:
+        twisted = token_credit and divergence == "js"
+        critic, estimator = TokenCritic(target, seed, twisted), FDivergence(divergence, token_credit)
+    weights = TrainedWeights(policy.network.model, restorable)
+    return Learner(
+        target=target,
+        world=policy.world,
+        weights=weights,
+        collector=Collector(policy, target, critic, proposal, lagged),
+        critic=critic,
+        estimator=estimator,
+        probe=StepProbe(policy, weights),
+        guard=Guard(weights, max_recoveries),
+        handover=Handover(),
+        moments=MomentCorrection(match_moments),
+        sharpening=Sharpening(constraint_rate),
+        rate=LearningRate(learning_rate, search_rate, step_kl),
+        stopping=Stopping(stop_tolerance, constraint_rate or 0.0, estimator.converged),
+        refit=Refit(target),
+    )
+
+
+def check_divergence(divergence: Divergence, target: Target) -> None:
+    """Call it again after a fit, which can find that a moment is a constraint."""
+    if divergence == "reverse_kl" and target.constrained:
+        names = ", ".join(map(repr, target.required)) or "shares that sum to 1"
+        raise ValueError(
+            f"Reverse KL is infinite under a pointwise constraint ({names}): the policy always gives some probability "
+            "to what the target forbids. Use divergence='js', or a small α such as 0.15, which is nearly as "
+            "mode-seeking."
+        )

@@ -1,0 +1,136 @@
+"""Weighted maximum likelihood on the pool that fitted λ, for targets too rare to meet on-policy at first."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..critics.base import Critic, Rollout
+from ..ebm.records import Completions, Drawn, total
+from ..ebm.target import Target
+from ..lm.model import LanguageModel
+from ..maths.importance import mean, normalised
+from .controllers.rate import LearningRate
+from .probe import StepProbe
+from .records import Update
+from .update import Updater
+from .weights import TrainedWeights, drop_momentum
+
+
+def starts_slowly(target: Target, samples: int) -> bool:
+    """Whether a batch from a would hold under two samples that matter to p."""
+    return math.exp(-target.report.kl) * samples < 2
+
+
+class Drift:
+    """KL(π_start‖π), on samples of the policy as it is now, for a pool's prompts."""
+
+    def __init__(self, policy: LanguageModel, pool: Completions, samples: int = 256) -> None:
+        self.policy = policy
+        prompts = [prompt.ids for prompt in pool.spaced(samples).prompts]
+        prompts *= math.ceil(samples / len(prompts))
+        rows, uniforms = policy.world.share(len(prompts)), policy.uniforms(len(prompts), "drift")
+
+        def draw() -> tuple[Tensor, Tensor]:
+            drawn = policy.sample(prompts[rows], uniforms[rows])
+            return drawn.ids, drawn.lengths
+
+        ids, lengths = zip(*policy.world.run_models(draw), strict=True)
+        self.sequences = prompts, torch.cat(ids), torch.cat(lengths)
+        self.start = total(policy.world.score(policy, *self.sequences))
+
+    def is_within(self, bound: float) -> bool:
+        """With two standard errors to spare."""
+        drift = mean(self.start - total(self.policy.world.score(self.policy, *self.sequences)))
+        return drift.value + 2 * drift.stderr <= bound
+
+
+@dataclass(eq=False)
+class WarmStart:
+    """Raises the likelihood of a pool's heavy samples, while that of a held-out quarter rises too.
+
+    Attributes:
+        bound: The most that all calls together may move the policy, in nats. Unbounded, it memorised the pool's few
+            successes, and JS could not recover.
+        step_kl: The length of its steps.
+        steps: The most steps in one call.
+        samples: The most samples in one step.
+    """
+
+    target: Target
+    critic: Critic
+    updater: Updater
+    weights: TrainedWeights
+    optimizer: Optimizer
+    max_grad_norm: float
+    bound: float = 0.3
+    step_kl: float = 0.02
+    steps: int = 32
+    samples: int = 64
+    _drift: Drift | None = field(default=None, init=False)
+
+    def __call__(self, pool: Drawn) -> None:
+        policy = self.updater.policy
+        heavy, counts = self._resample(pool)
+        if len(heavy) < 4:
+            return
+        self._drift = drift = self._drift or Drift(policy, pool)
+        held, ordinary = torch.arange(len(heavy)) % 4 == 0, pool.spaced(96)
+        check, check_counts = heavy[held], counts[held].double()
+        heavy, counts = heavy[~held], counts[~held]
+
+        def held_out() -> float:
+            return float(total(policy.world.score(policy, *check.sequences)) @ check_counts / check_counts.sum())
+
+        rate, probe = LearningRate(1e-6, search=True, step_kl=self.step_kl), StepProbe(policy, self.weights)
+        generator, best = torch.Generator().manual_seed(0), held_out()
+        for step in range(self.steps):
+            chosen = torch.randperm(len(heavy), generator=generator)[: self.samples]
+            chosen = chosen.repeat(math.ceil(policy.world.size / len(chosen)))
+            pace, before = rate.unscheduled_pace(self.optimizer, step), self.weights.copy()
+            mark = probe.mark(ordinary) if pace.measured else None
+            with rate.applied(self.optimizer, pace):
+                self._learn(heavy[chosen], counts[chosen] / counts[chosen].float().mean())
+            if mark:
+                rate.update(probe.limit(mark, pace))
+            if not drift.is_within(self.bound):
+                self._retreat(drift, before)
+                break
+            likelihood = held_out()
+            if step >= rate.search_steps and likelihood < best + self.step_kl:
+                break
+            best = likelihood
+        drop_momentum(self.optimizer)
+
+    def _resample(self, pool: Drawn) -> tuple[Rollout, Tensor]:
+        """Distinct samples drawn by their weights under p, and how often each was."""
+        weights, generator = normalised(self.target.log_weights(pool), pool.group), torch.Generator().manual_seed(0)
+        rows, counts = torch.multinomial(weights, 4 * self.samples, True, generator=generator).unique(
+            return_counts=True
+        )
+        return Rollout.of_pool(pool[rows]), counts
+
+    def _learn(self, batch: Rollout, weights: Tensor) -> None:
+        policy = self.updater.policy
+        advantages = batch.mask * self._decisive(batch) * weights[:, None]
+        update = Update.of(batch, policy.world.score(policy, *batch.sequences), advantages)
+        self.updater.backward(update[policy.world.share(len(batch))], True, len(batch) / policy.world.size)
+        self.updater.step(self.optimizer, self.max_grad_norm)
+
+    def _decisive(self, batch: Rollout) -> Tensor:
+        """The share of each token's probability that p has and a lacks, 1 − exp(V_t − V_{t+1})."""
+        if not self.critic.trust.ready:
+            return torch.ones(batch.ids.shape)
+        values = self.critic.values(batch, batch.states)
+        last = torch.arange(values.shape[1]) >= batch.lengths[:, None] - 1
+        following = torch.where(last, self.target.score(batch)[:, None], values.roll(-1, 1))
+        return (1 - (values - following).exp()).clamp(min=0).float()
+
+    def _retreat(self, drift: Drift, before: list[Tensor]) -> None:
+        """Halve the last step until the bound holds, and in the end undo it."""
+        for keep in (0.5, 0.5, 0.0) if before else ():
+            self.weights.restore(before, keep)
+            if drift.is_within(self.bound):
+                return
