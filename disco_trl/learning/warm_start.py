@@ -59,6 +59,7 @@ class WarmStart:
         samples: The most samples in one step.
     """
 
+    policy: LanguageModel
     target: Target
     critic: Critic
     updater: Updater
@@ -72,7 +73,7 @@ class WarmStart:
     _drift: Drift | None = field(default=None, init=False)
 
     def __call__(self, pool: Drawn) -> None:
-        policy = self.updater.policy
+        policy = self.policy
         heavy, counts = self._resample(pool)
         if len(heavy) < 4:
             return
@@ -113,7 +114,7 @@ class WarmStart:
         return Rollout.of_pool(pool[rows]), counts
 
     def _learn(self, batch: Rollout, weights: Tensor) -> None:
-        policy = self.updater.policy
+        policy = self.policy
         advantages = batch.mask * self._decisive(batch) * weights[:, None]
         update = Update.of(batch, policy.world.score(policy, *batch.sequences), advantages)
         self.updater.backward(update[policy.world.share(len(batch))], True, len(batch) / policy.world.size)

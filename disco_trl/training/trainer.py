@@ -293,7 +293,7 @@ class DistributionalTrainer(PersistentTrainer):
         if not (needs_z or target.declaration.moments):
             return
         warm_start = WarmStart(
-            target, learner.critic, self.updater, learner.weights, self.optimizer, args.max_grad_norm
+            self.policy, target, learner.critic, self.updater, learner.weights, self.optimizer, args.max_grad_norm
         )
 
         def adapt(pool: Drawn) -> Sampler:
