@@ -61,6 +61,22 @@ def test_a_poor_proposal_or_a_reward_leaves_the_moment_alone(declared):
     assert abs(markov.moment(target.lambdas["a"], 0.03, 0.3, 0.2) - 0.6) < 3 * target.report.groups[""].moment_error / 2
 
 
+def test_samples_that_outweigh_a_whole_prompt_make_the_fit_go_deeper():
+    target = markov.target(0.01, length=3, features={"a": COUNT}, moments={"a": 0.5})
+    target.fit(rows := markov.prompts(20_000), num_samples=1024)
+    next(QRS(target).stream(1, rows, seed=0))
+    assert abs(markov.moment(target.lambdas["a"], 0.01, length=3) - 0.5) < math.sqrt(0.5 * 5 / 6) / 25
+
+
+def test_a_prompt_that_hardly_ever_passes_does_not_hold_back_the_others():
+    def seldom(id, completion_ids):
+        return [i > 0 or ids == [2, 2, 3, 3] for i, ids in zip(id, completion_ids, strict=True)]
+
+    target = markov.target(0.1, length=4, moments={"a": 0.7}, constraints=seldom)
+    with warnings.catch_warnings(action="ignore"):
+        assert target.fit(markov.prompts(8)).ess > 1000
+
+
 def test_many_small_groups_share_no_bias():
     target = markov.target(0.1, moments={"a": 0.5}, moments_by="id")
     target.fit(rows := markov.prompts(150))

@@ -71,6 +71,11 @@ class Precision:
         """The fewest effective samples that could reach it."""
         return max(2.5 / self.moments, 1 / self.tvd) ** 2
 
+    @property
+    def bias(self) -> float:
+        """The part of it, in deviations, that a fit's own bias may take."""
+        return min(self.moments, self.tvd) / 6
+
     def shortfall(self, fit: GroupFit) -> float:
         """About how many times as many samples the fit needs, allowing for two and a half standard errors."""
         noise, tail = 2 * fit.tvd_error / self.tvd, fit.unseen / self.tvd

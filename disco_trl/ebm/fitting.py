@@ -27,7 +27,7 @@ Searches = Mapping[str, Search]
 
 FIT_SAMPLES = 1024
 # Unless a budget is given: the most draws to reach the goals at all, and to make them precise.
-MAX_FIT_SAMPLES, MAX_PRECISE_SAMPLES = 131_072, 2_097_152
+MAX_FIT_SAMPLES, MAX_PRECISE_SAMPLES = 131_072, 4_194_304
 # Effective samples per group that give λ to about 0.3, and that a warm start can learn from.
 GOOD_ESS, WORKABLE_ESS = 40.0, 6.0
 # What a default fit spends on a precision that sampling may never ask for.

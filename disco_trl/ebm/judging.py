@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..maths.caps import caps
-from ..maths.coverage import depths, stopped, unseen_mass
+from ..maths.coverage import depths, overshoot, stopped, unseen_mass
 from ..maths.dual import Pool, Solution, solve
 from ..maths.feasibility import Conflict, find_conflict
 from ..maths.groups import group_sum
@@ -51,6 +51,7 @@ class Judgement:
     Attributes:
         depths: Each prompt's effective samples.
         support: The same before rewards weigh in. More samples from a cannot make up for a reward of many β.
+        overshoot: The most that a moment is biased, in deviations, by samples that outweigh their whole prompt.
         hopeless: More samples are unlikely to solve the `problem`.
     """
 
@@ -59,10 +60,22 @@ class Judgement:
     support: Tensor
     problem: str | None = None
     hopeless: bool = False
+    overshoot: float = 0.0
 
 
-def judge(target: "Target", tally: Tally, untilted: Tensor, share: float, from_base: bool = False) -> Judgement:
-    """`untilted` are the log-weights to tilt, and `share` is the share of the group's prompts that the pool holds."""
+def judge(
+    target: "Target", tally: Tally, untilted: Tensor, share: float, depth: float = DEPTH, from_base: bool = False
+) -> Judgement:
+    """Fit λ on the pool.
+
+    Args:
+        target: Its own λ is not used.
+        tally: The pool.
+        untilted: The log-weights to tilt.
+        share: The share of the group's prompts that the pool holds.
+        depth: What each prompt was drawn up to.
+        from_base: The base model drew the pool, which therefore shows its moments.
+    """
     names, slot, features = target.steered, tally.slot, target.values(tally, target.steered)
     if untilted.isneginf().all():
         met = ", ".join(f"{name!r} in {int(holds.sum())}" for name, holds in target.conditions(tally).items())
@@ -83,7 +96,7 @@ def judge(target: "Target", tally: Tally, untilted: Tensor, share: float, from_b
         solution = solve(pool, low, high, share, ridge=0.05)
     elif names and pool.prompts > 1:
         for _ in range(2):  # Where to stop depends on λ, if only a little.
-            kept = stopped(tilted(untilted, solution), slot, DEPTH)
+            kept = stopped(tilted(untilted, solution), slot, depth)
             shorter = pool_of(untilted.masked_fill(~kept, -math.inf))
             if (better := solve(shorter, low, high, share)).interior or not find_conflict(shorter, low, high):
                 pool, used, solution = shorter, kept, better
@@ -96,7 +109,13 @@ def judge(target: "Target", tally: Tally, untilted: Tensor, share: float, from_b
     under_p, passing = Weighted(log_weights[used], slot[used]), group_sum(untilted.isfinite().double(), slot) > 0
     # Shallow prompts bias λ, which its standard error does not show.
     bias = float(torch.where(reached < DEPTH / 2, 0.5 / reached.clamp(min=1), 0.0)[passing].mean())
-    bias *= bool(solution.lambdas.any())
+    lost = 0.0
+    if solution.lambdas.any() and pool.prompts > 1:
+        centred = (features[used].numpy() - pool.tilted(solution.lambdas)[2].mean(0)) / pool.deviations(
+            solution.lambdas
+        )
+        lost = float(np.abs(overshoot(log_weights[used], slot[used]).numpy() @ centred).max())
+    bias = bias * bool(solution.lambdas.any()) + lost
     base = group_sum(tally.features, slot).div(slot.bincount()[:, None]).mean(0).tolist()
     fit = GroupFit(
         lambdas=dict(zip(names, solution.lambdas.tolist(), strict=True)),
@@ -112,7 +131,7 @@ def judge(target: "Target", tally: Tally, untilted: Tensor, share: float, from_b
         unseen=_unseen(target, features[untilted.isfinite()], solution.lambdas, log_weights, slot),
         caps=caps(pool, solution.lambdas, slot[used].bincount()[passing].numpy()),
     )
-    return Judgement(fit, reached, support, problem, hopeless)
+    return Judgement(fit, reached, support, problem, hopeless, lost)
 
 
 def _unseen(target: "Target", features: Tensor, lambdas: np.ndarray, log_weights: Tensor, slot: Tensor) -> float:

@@ -23,6 +23,8 @@ Weigh = Callable[[Tally, list[Prompt]], Tensor]
 
 # A prompt is given up once it passes less often than once in this many draws, and far less often than the others.
 _BARREN = 512
+# Among this many prompts, any kind that could move a moment by a point or two is likely to be there.
+_ENOUGH_PROMPTS = 256
 # The factors by which one round may grow a pool.
 _LEAST_GROWTH, _MOST_GROWTH = 1.3, 8.0
 
@@ -55,6 +57,8 @@ class Search:
         self.tally: Tally
         # The effective samples being sought, the draws that the search is expected to take, and why it goes on.
         self.effort, self.forecast, self.reason = 0.0, float(self.wanted.sum()), ""
+        # The depth that each prompt is being drawn up to, and the least that heavy samples have shown to be needed.
+        self.depth = self.least_depth = 0.0
         self.judgement = Judgement(None, torch.zeros(0), torch.zeros(0))
         self._rounds, self._judged = 0, False
 
@@ -75,13 +79,13 @@ class Search:
             return
         tally, self._judged = self.tally, True
         untilted = self.weigh(tally, self.prompts) if self.weigh else tally.untilted(self.target)
-        self.judgement = found = judge(self.target, tally, untilted, self.share, from_base)
+        self.judgement = found = judge(self.target, tally, untilted, self.share, max(self.depth, DEPTH), from_base)
         drawn, self._rounds = tally.slot.bincount(), self._rounds + 1
         if found.problem or not found.fit:
             # What is missing may be rare in every prompt, or common in a prompt that has not been tried.
             widen = self._rounds % 2 == 0 and len(self.prompts) < len(self.population)
             self.wanted = drawn * (not widen)
-            self._widen(len(self.prompts) * (1 + widen), int(drawn.double().mean()))
+            self._choose(len(self.prompts) * (1 + widen), int(drawn.double().mean()))
             self.forecast, self.reason = math.inf, " (no sample has reached the goals yet)"
         else:
             passed = group_sum(untilted.isfinite().double(), tally.slot)
@@ -100,23 +104,32 @@ class Search:
             reached = torch.where(live, reached[live].mean(), 0.0)
         prompts, living, room = len(drawn), max(int(live.sum()), 1), aim.most / fit.samples
         self.effort = max(self.effort, aim.ess)
-        depth = max(self.effort / living, aim.depth if prompts > 1 else 0.0)
+        depth = max(self.effort / living, max(aim.depth, self.least_depth) if prompts > 1 else 0.0)
         shortfall, filled = aim.precision.shortfall(fit), bool((reached[live] >= depth).all())
         # A first pool's errors overstate what is missing: they hold the bias of shallow prompts and the choice of few.
         growth = shortfall if filled and self.share == 1 else min(shortfall, aim.precision.ess / fit.ess)
         self.forecast = fit.samples * max(min(growth, room), depth * living / max(float(reached.sum()), 1.0), 1.0)
         self.reason = f" (only {fit.ess:,.0f} of {fit.samples:,} samples count toward the goals)"
         if filled and shortfall > 1 and room > _LEAST_GROWTH:
+            if (excess := self.judgement.overshoot / aim.precision.bias) > 1:
+                self.least_depth = depth * min(_LEAST_GROWTH * math.sqrt(excess), _MOST_GROWTH)
+                shortfall = min(shortfall, aim.precision.ess / fit.ess)
+                prompts = min(prompts, _ENOUGH_PROMPTS)  # Deepening them all could cost many times the effort.
             self.effort = max(fit.ess, self.effort) * min(max(1.15 * shortfall, _LEAST_GROWTH), _MOST_GROWTH, room)
-            slots = self.effort * prompts / living
-            prompts = min(max(math.ceil(slots / DEPTH), prompts), len(self.population))
-            depth = max(slots / prompts, DEPTH)
+            slots, least = self.effort * len(drawn) / living, max(self.least_depth, DEPTH)
+            prompts = min(max(math.ceil(slots / least), prompts), len(self.population))
+            depth = max(slots / prompts, least)
         # An estimate of what a prompt lacks is rough while few samples count, so then it is at most doubled.
         factors = (1.05 * depth / reached).clamp(min=_LEAST_GROWTH)
         factors = factors.minimum(torch.where(reached >= DEPTH, _MOST_GROWTH, 2.0))
         self.wanted = (drawn * (factors - 1)).ceil().long() * (hopeful & (reached < depth))
-        self._widen(prompts, math.ceil(depth * float((drawn / reached)[live].median().nan_to_num(1))))
+        self.depth = depth
+        self._choose(prompts, math.ceil(depth * float((drawn / reached)[live].median().nan_to_num(1))))
 
-    def _widen(self, prompts: int, each: int) -> None:
+    def _choose(self, prompts: int, each: int) -> None:
+        """Go on with the first so many prompts. New ones start with `each` draws."""
+        if prompts < len(self.prompts):
+            self.tally = self.tally[self.tally.slot < prompts]
+            self.size = len(self.tally)
         self.prompts = self.population.take(prompts)
         self.wanted = pad(self.wanted, (0, len(self.prompts) - len(self.wanted)), value=each)

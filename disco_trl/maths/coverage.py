@@ -45,6 +45,18 @@ def stopped(log_weights: Tensor, group: Tensor, least: float) -> Tensor:
     return before < max(least, float(totals[totals > 0].min())) + 1e-6
 
 
+def overshoot(log_weights: Tensor, group: Tensor) -> Tensor:
+    """For a pool that was `stopped`: the share of p that each sample's kind loses, on average over prompts.
+
+    A sample that weighs x times the common depth ends its prompt's draws, and can hold no more than all of that
+    prompt. Over the times at which it may come, it loses about x³/(2 + x²).
+    """
+    earned = credits(log_weights, group)
+    totals = group_sum(earned, group)
+    x = earned / totals[totals > 0].median()
+    return x**3 / (2 + x**2) / (totals > 0).sum()
+
+
 def unseen_mass(log_weights: Tensor, group: Tensor) -> float:
     """An allowance for the share of p whose weights exceed all that were drawn.
 

@@ -55,7 +55,7 @@ class QRS:
     Args:
         target: A fitted target.
         proposal: A model, its name or a `Proposal`. None means the base model.
-        max_fit_samples: The most draws that one request may spend on precise moments. None means 2,097,152.
+        max_fit_samples: The most draws that one request may spend on precise moments. None means 4,194,304.
     """
 
     def __init__(self, target: Target, proposal: Any = None, max_fit_samples: int | None = None) -> None:
