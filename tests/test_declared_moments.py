@@ -7,9 +7,12 @@ import markov
 import numpy as np
 import pytest
 import tiny
+import torch
 from markov import COUNT, A, B
 
 from disco_trl import QRS, BudgetError, Target, UnreachableError, scorers
+from disco_trl.maths.coverage import overshoot, stopped
+from disco_trl.maths.importance import Weighted
 
 
 def share(samples, name="a"):
@@ -61,11 +64,18 @@ def test_a_poor_proposal_or_a_reward_leaves_the_moment_alone(declared):
     assert abs(markov.moment(target.lambdas["a"], 0.03, 0.3, 0.2) - 0.6) < 3 * target.report.groups[""].moment_error / 2
 
 
-def test_samples_that_outweigh_a_whole_prompt_make_the_fit_go_deeper():
-    target = markov.target(0.01, length=3, features={"a": COUNT}, moments={"a": 0.5})
-    target.fit(rows := markov.prompts(20_000), num_samples=1024)
-    next(QRS(target).stream(1, rows, seed=0))
-    assert abs(markov.moment(target.lambdas["a"], 0.01, length=3) - 0.5) < math.sqrt(0.5 * 5 / 6) / 25
+@pytest.mark.parametrize("depth", [1.0, 4.0, 10.0])
+def test_stopping_at_a_depth_leaves_only_the_bias_that_overshoot_predicts(depth):
+    prompts, rate, weight = 4000, 0.002, 100.0
+    heavy = torch.rand(prompts * 400, generator=torch.Generator().manual_seed(0)) < rate
+    log_weights, group = heavy.double() * math.log(weight), torch.arange(len(heavy)) % prompts
+    # One prompt is cut short, so that the common depth is the least one.
+    log_weights[(group == 0) & (torch.arange(len(heavy)) > 0)] = -math.inf
+    kept, truth = stopped(log_weights, group, depth), rate * weight / (1 - rate + rate * weight)
+    found = Weighted(log_weights[kept], group[kept], sampled_prompts=True).moment(heavy[kept])
+    lost = float(overshoot(log_weights[kept], group[kept]) @ (heavy[kept].double() - truth))
+    assert abs(found.value + lost - truth) < 4 * found.stderr + lost / 4
+    assert lost > 0.1 if depth == 1 else lost < 0.3 / depth
 
 
 def test_a_prompt_that_hardly_ever_passes_does_not_hold_back_the_others():
