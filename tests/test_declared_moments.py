@@ -64,7 +64,7 @@ def test_a_poor_proposal_or_a_reward_leaves_the_moment_alone(declared):
     assert abs(markov.moment(target.lambdas["a"], 0.03, 0.3, 0.2) - 0.6) < 3 * target.report.groups[""].moment_error / 2
 
 
-@pytest.mark.parametrize("depth", [1.0, 4.0, 10.0])
+@pytest.mark.parametrize("depth", [4.0, 10.0, 20.0])
 def test_stopping_at_a_depth_leaves_only_the_bias_that_overshoot_predicts(depth):
     prompts, rate, weight = 4000, 0.002, 100.0
     heavy = torch.rand(prompts * 400, generator=torch.Generator().manual_seed(0)) < rate
@@ -75,7 +75,7 @@ def test_stopping_at_a_depth_leaves_only_the_bias_that_overshoot_predicts(depth)
     found = Weighted(log_weights[kept], group[kept], sampled_prompts=True).moment(heavy[kept])
     lost = float(overshoot(log_weights[kept], group[kept]) @ (heavy[kept].double() - truth))
     assert abs(found.value + lost - truth) < 4 * found.stderr + lost / 4
-    assert lost > 0.1 if depth == 1 else lost < 0.3 / depth
+    assert truth - found.value > 4 * found.stderr if depth == 4 else lost < 0.3 / depth
 
 
 def test_a_prompt_that_hardly_ever_passes_does_not_hold_back_the_others():
