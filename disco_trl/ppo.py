@@ -2,14 +2,17 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.integrations import TensorBoardCallback
 from trl import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
 
+from .kinds import Record, Text
 from .scorers import Scorer
+from .scorers.base import Values
 from .training.config import GDCConfig, option
 from .training.migration import (
     check_objective,
@@ -131,7 +134,7 @@ class PPOConfig(GDCConfig):
         if not self.ds3_gather_for_generation and getattr(self.deepspeed_plugin, "zero_stage", 0) == 3:
             raise ValueError("ds3_gather_for_generation=False is not supported: sampling gathers ZeRO-3's weights.")
 
-    def resolve(self, tokenizer: Any, rows: int | None) -> dict[str, Any]:
+    def resolve(self, tokenizer: PreTrainedTokenizerBase, rows: int | None) -> Record:
         if self.eos_token_id is None:
             stop = tokenizer.eos_token_id if self.stop_token == "eos" else self.stop_token_id
             self.eos_token_id = [] if stop is None else [stop]
@@ -172,12 +175,18 @@ class PPOConfig(GDCConfig):
 
 
 class _MissingEos(Scorer):
-    def __init__(self, penalty: float, tokenizer: Any, cap: int) -> None:
+    def __init__(self, penalty: float, tokenizer: PreTrainedTokenizerBase, cap: int) -> None:
         self.penalty, self.eos, self.cap = penalty, tokenizer.eos_token_id, cap
         # PPO looked for EOS after padding, so where they are one token, any response that stopped early has it.
         self.padded_with_eos = tokenizer.pad_token_id == tokenizer.eos_token_id
 
-    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
         ended = (self.eos in ids or (self.padded_with_eos and len(ids) < self.cap) for ids in completion_ids)
         return [0.0 if has_eos else -self.penalty for has_eos in ended]
 
@@ -186,7 +195,7 @@ PPOTrainer = PPOv2Trainer = DistributionalTrainer
 PPOv2Config = PPOConfig
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name.endswith("WithValueHead") or name in ("LengthSampler", "respond_to_batch"):
         raise ImportError(f"{name} belongs to loop-style scripts. Import everything from disco_trl.ppo_loop.")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,9 @@ import torch
 from markov import COUNT, A, B
 
 from disco_trl import QRS, BudgetError, Target, UnreachableError, scorers
+from disco_trl.ebm.drawing import draw_many
+from disco_trl.ebm.fitting import Fitter
+from disco_trl.ebm.proposal import Sampler
 from disco_trl.maths.coverage import overshoot, stopped
 from disco_trl.maths.importance import Weighted
 
@@ -97,7 +100,9 @@ def test_many_small_groups_share_no_bias():
 def test_a_repeated_prompt_counts_each_time():
     target = markov.target(0.1, 0.7, moments={"a": 0.5})
     target.fit(["low"] * 9 + ["high"])
-    assert markov.moment(target.lambdas["a"], 0.1, 0.7, 0.1) == pytest.approx(0.5, abs=0.02)
+    pool = draw_many(target, target.reference.encode(["low"] * 9 + ["high"]) * 1000, Sampler(target.reference), 0)
+    for found in (target.lambdas, Fitter(target).judge(pool)[""].fit.lambdas):
+        assert markov.moment(found["a"], 0.1, 0.7, 0.1) == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize(("proposal", "most"), [(None, 3), (markov.model(0.3), 50)])

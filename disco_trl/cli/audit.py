@@ -1,9 +1,9 @@
 """`disco-trl audit`."""
 
 import sys
-from typing import Any
 
 from ..ebm.tables import Table
+from ..kinds import Record
 from ..measuring.audit import audit as audit_models
 from ..measuring.verdicts import overall
 from . import declared
@@ -18,7 +18,7 @@ def audit(options: Options) -> int:
         raise ValueError("check needs a moment or a constraint to check.")
     trained = is_trained(options)
     names = job.models or [options.model.model_name_or_path, *[config.output_dir] * trained]
-    settings: dict[str, Any] = {name: getattr(config, name) for name in DECLARED} | {"reward_funcs": rewards}
+    settings: Record = {name: getattr(config, name) for name in DECLARED} | {"reward_funcs": rewards}
     settings["group_by"] = settings.pop("moments_by")
     if trained and not job.models:
         settings = {"target": declared_target(options, rewards)}
@@ -26,7 +26,7 @@ def audit(options: Options) -> int:
     table = Table()
     for name in names:
         models = {name: declared.model(options, name)}
-        shared: dict[str, Any] = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
+        shared: Record = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
         table += audit_models(models, prompts=prompts, max_samples=job.max_eval_samples, **shared, **settings)
     verdict = overall(row.get("verdict") for row in table if row["model"] == names[-1])
     emit(options, {"audit": table, **({"verdict": verdict} if verdict else {})})

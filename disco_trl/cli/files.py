@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets import Dataset, IterableDataset
 
 from ..scorers.base import suggestion
 
@@ -31,7 +32,7 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
-def load_rows(source: str, main: Sequence[str], others: Sequence[str] = (), **hub: Any) -> Any:
+def load_rows(source: str, main: Sequence[str], others: Sequence[str] = (), **hub: Any) -> Dataset | IterableDataset:
     """A dataset that has one of the columns in `main`. Those and `others` are found in any letter case."""
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
@@ -61,7 +62,7 @@ def load_rows(source: str, main: Sequence[str], others: Sequence[str] = (), **hu
     )
 
 
-def _spelled(names: Sequence[str], wanted: Sequence[str], where: Any) -> list[str]:
+def _spelled(names: Sequence[str], wanted: Sequence[str], where: object) -> list[str]:
     """The names, with each that differs from a wanted one only in case or spacing replaced by it."""
     spellings = {name.casefold(): name for name in wanted}
     found = [spellings.get(name.strip().casefold(), name.strip()) for name in names]
@@ -71,7 +72,7 @@ def _spelled(names: Sequence[str], wanted: Sequence[str], where: Any) -> list[st
     return found
 
 
-def _from_rows(path: Path, numbered: list[tuple[int, dict]], main: Sequence[str], others: Sequence[str]) -> Any:
+def _from_rows(path: Path, numbered: list[tuple[int, dict]], main: Sequence[str], others: Sequence[str]) -> Dataset:
     rows = []
     for line, raw in numbered:
         row = dict(zip(_spelled(list(raw), [*main, *others], f"{path}, line {line},"), raw.values(), strict=True))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from argparse import Action
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
@@ -108,7 +109,7 @@ def parse(arguments: list[str], results: TextIO) -> Options:
     return Options(job, config, model, results)
 
 
-def _typed(key: str, value: Any, action: Any) -> Any:
+def _typed(key: str, value: object, action: Action) -> object:
     """argparse checks a default only if it is a string, so scalars go in as flags would."""
     if value is None or key in GDCConfig._VALID_DICT_FIELDS:
         return value
@@ -122,7 +123,7 @@ def _typed(key: str, value: Any, action: Any) -> Any:
 class _Loader(yaml.SafeLoader):
     """Refuses repeated keys, and reads YAML 1.2's scalars: `no` is a word, and `1e-4` is a number."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value in seen:
@@ -130,7 +131,7 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and implicit[0]:
             if tag.endswith((":bool", ":timestamp")) and value.lower() not in ("true", "false"):

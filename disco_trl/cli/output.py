@@ -3,16 +3,14 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from ..ebm.saving import write_text
+from ..kinds import Fields, Record
 from ..sampling.samples import Sample
-
-Row = dict[str, Any]
 
 
 class SampleFile:
@@ -23,12 +21,12 @@ class SampleFile:
         earlier: That run's samples.
     """
 
-    def __init__(self, path: Path, row_of: Callable[[Sample], Row], overwrite: bool, inputs: Iterable[Path]) -> None:
+    def __init__(self, path: Path, row_of: Callable[[Sample], Record], overwrite: bool, inputs: Iterable[Path]) -> None:
         if path.suffix.lower() not in (".jsonl", ".csv"):
             raise ValueError(f"output_file must end in .jsonl or .csv, not {path.name!r}.")
         self.name, self.path, self.row_of = path, path.resolve(), row_of
         self._journal = self.path.with_name(f".{self.path.name}.resume")
-        self.header: dict[str, Any] | None = None
+        self.header: Record | None = None
         self.earlier: list[Sample] = []
         if path.is_dir():
             raise ValueError(f"output_file {path} is a folder.")
@@ -38,7 +36,7 @@ class SampleFile:
             raise ValueError(f"{path} already exists. Choose another output_file, or pass --overwrite.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
-    def write(self, samples: Iterable[Sample], header: Callable[[], dict[str, Any]]) -> None:
+    def write(self, samples: Iterable[Sample], header: Callable[[], Record]) -> None:
         """Add these to `earlier`, and end with the file in prompt order. Nothing is replaced before the first comes."""
         kept = list(self.earlier)
         with ExitStack() as stack:
@@ -82,12 +80,12 @@ class SampleFile:
         return "\ufeff" * heading + table.getvalue()  # Excel needs the mark to read UTF-8.
 
 
-def json_line(row: Mapping[str, Any]) -> str:
+def json_line(row: Fields) -> str:
     """A value that JSON lacks, such as a date from a Parquet file, becomes text."""
     return json.dumps(row, ensure_ascii=False, default=str) + "\n"
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: object) -> object:
     """A leading apostrophe stops a spreadsheet from reading text as a formula."""
     cell = json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -8,16 +8,17 @@ from pathlib import Path
 from ..ebm import saving
 from ..ebm.fit import FitReport
 from ..ebm.fitting import FIT_SAMPLES, Fitter
-from ..ebm.population import Prompts, count_of
+from ..ebm.population import count_of
 from ..ebm.proposal import Sampler
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Prompts, Record
 from ..lm.identity import check_identity, identify
 from ..sampling.qrs import QRS
 from ..sampling.samples import Sample
 from . import declared
 from .options import Options
-from .output import Row, SampleFile, json_line
+from .output import SampleFile, json_line
 from .shared import declared_target, emit, is_trained
 
 
@@ -68,7 +69,7 @@ def sample(options: Options) -> int:
     return 0
 
 
-def _row(sample: Sample, prompt_column: str) -> Row:
+def _row(sample: Sample, prompt_column: str) -> Record:
     """An input column that has the name of one of ours gets `input/` in front."""
     ours = {"completion": sample.completion, **{f"feature/{name}": value for name, value in sample.features.items()}}
     theirs = {prompt_column: sample.prompt, **sample.columns}

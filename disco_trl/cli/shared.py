@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 from ..ebm import saving
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Record
 from ..scorers.calling import printable
 from . import declared
 from .options import Options
@@ -28,7 +29,7 @@ def declared_target(options: Options, rewards: list) -> Target:
     return target
 
 
-def emit(options: Options, results: dict[str, Any], stream: Any = None) -> None:
+def emit(options: Options, results: Record, stream: TextIO | None = None) -> None:
     if options.config.process_index:
         return
     if options.job.json:

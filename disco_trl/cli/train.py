@@ -3,12 +3,12 @@
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from trl import get_peft_config, get_quantization_config
 
 from ..ebm.tables import Table
+from ..kinds import Record
 from ..report import folder_of, write_report
 from ..scorers.calling import printable
 from ..training import folders
@@ -56,7 +56,7 @@ def train(options: Options) -> int:
     return 0
 
 
-def _plan(trainer: DistributionalTrainer) -> dict[str, Any]:
+def _plan(trainer: DistributionalTrainer) -> Record:
     fit, start = trainer.fit(), time.perf_counter()
     trainer.rehearse()
     steps = trainer.args.max_steps
@@ -72,7 +72,9 @@ class _ShowPlan(TrainerCallback):
     def __init__(self, trainer: DistributionalTrainer) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         plan = _plan(self.trainer)
         if args.should_save:
             print(printable(f"{plan['fit']}\nAbout {plan['estimated_minutes']} minutes for {plan['steps']} steps."))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+from ..kinds import Completion, Corpus, Record
 
 if TYPE_CHECKING:
     from .target import Target
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 _COLUMNS = ("completion", "text")
 
 
-def corpus_rows(corpus: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+def corpus_rows(corpus: Corpus) -> Iterator[tuple[Record, Completion]]:
     """Each entry's prompt row and its completion."""
     if isinstance(corpus, str | Mapping):
         raise TypeError("A corpus is a list of texts, or one dataset with a 'text' or 'completion' column.")
@@ -26,7 +28,7 @@ def corpus_rows(corpus: Any) -> Iterator[tuple[dict[str, Any], Any]]:
         yield {"prompt": "", **row}, completion
 
 
-def corpus_features(target: "Target", corpus: Any) -> Tensor:
+def corpus_features(target: "Target", corpus: Corpus) -> Tensor:
     """`(texts, features)`. The texts are read in blocks, so a corpus can be a finite stream."""
     rows, parts = corpus_rows(corpus), []
     while block := list(islice(rows, 1024)):

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
 
 from .._trl import get_callable_name
+from ..kinds import Constraints, Moment, ScorerFunction, ScorerSpec
+from ..lm.kinds import Rewards, TokenizerSource
 from ..scorers import RewardModel, from_dict
 from ..scorers.base import suggestion
-from ..scorers.calling import ScorerFunction
 
 MAX_FEATURES = 1000
 
@@ -31,13 +31,13 @@ class Declaration:
 
 
 def declare(
-    features: Mapping[str, Any] | None = None,
-    moments: Mapping[str, Any] | None = None,
-    constraints: Any = None,
+    features: Mapping[str, ScorerSpec] | None = None,
+    moments: Mapping[str, Moment] | None = None,
+    constraints: Constraints = None,
     moments_by: str | None = None,
-    reward_funcs: Any = None,
+    reward_funcs: Rewards = None,
     reward_weights: Sequence[float] | None = None,
-    reward_processing_classes: Any = None,
+    reward_processing_classes: TokenizerSource | Sequence[TokenizerSource] = None,
 ) -> Declaration:
     for argument, value in (("features", features), ("moments", moments)):
         if not isinstance(value, Mapping | None):
@@ -77,11 +77,11 @@ def describe(low: float, high: float) -> str:
     return f"{low:.4g} to {high:.4g}"
 
 
-def _listed(value: Any) -> list:
+def _listed(value: object) -> list:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _scorer(name: Any, scorer: Any) -> ScorerFunction:
+def _scorer(name: object, scorer: object) -> ScorerFunction:
     if not isinstance(name, str):
         raise TypeError(f"A feature's name must be a string, not {name!r}.")
     if isinstance(scorer, Mapping):
@@ -101,7 +101,9 @@ def _add(scorers: dict[str, ScorerFunction], scorer: ScorerFunction, stem: str |
     return name
 
 
-def named_rewards(reward_funcs: Any, processing_classes: Any) -> dict[str, ScorerFunction]:
+def named_rewards(
+    reward_funcs: Rewards, processing_classes: TokenizerSource | Sequence[TokenizerSource]
+) -> dict[str, ScorerFunction]:
     if isinstance(reward_funcs, Mapping) and not isinstance(reward_funcs.get("type"), str):
         return {name: _scorer(name, scorer) for name, scorer in reward_funcs.items()}
     functions = _listed(reward_funcs)
@@ -119,8 +121,8 @@ def named_rewards(reward_funcs: Any, processing_classes: Any) -> dict[str, Score
     return rewards
 
 
-def _range(name: str, moment: Any) -> tuple[float, float]:
-    sides = list(moment) if isinstance(moment, list | tuple) else [moment, moment]
+def _range(name: str, moment: object) -> tuple[float, float]:
+    sides: list = list(moment) if isinstance(moment, list | tuple) else [moment, moment]
     given = [side for side in sides if side is not None]
     if len(sides) != 2 or not given or not all(isinstance(side, Real) and side == side for side in given):
         raise ValueError(f"The moment of {name!r} is a number or (low, high), with None for an open side: {moment!r}.")

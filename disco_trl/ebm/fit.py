@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
+from ..kinds import Fields, Record
 from ..maths.caps import Cap
 from .tables import Table
 
@@ -43,7 +43,7 @@ class GroupFit:
         return min((cap.log_kappa for cap in self.caps if cap.tvd <= share), default=-math.inf)
 
     @classmethod
-    def from_plain(cls, record: Mapping[str, Any]) -> "GroupFit":
+    def from_plain(cls, record: Fields) -> "GroupFit":
         """Format 1 did not record how precise its fit was."""
         filled = {"moment_error": 1.0, "tvd_error": 0.5 / math.sqrt(max(record["ess"], 1)), "unseen": 0.0, **record}
         return cls(**{**filled, "caps": tuple(Cap(*cap) for cap in record.get("caps", ()))})
@@ -101,22 +101,22 @@ class FitReport:
         """With these fits added, or in place of those of the same name."""
         return replace(self, groups={**self.groups, **groups})
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> Record:
         """The entries of a saved target that hold its fit."""
         fits = {group: asdict(fit) for group, fit in self.groups.items()}
         return {"pinned": dict(self.pinned), "exhaustive": self.exhaustive, "fit": fits}
 
     @classmethod
-    def from_plain(cls, record: Mapping[str, Any]) -> "FitReport":
+    def from_plain(cls, record: Fields) -> "FitReport":
         fits = {group: GroupFit.from_plain(fit) for group, fit in record["fit"].items()}
         return cls(fits, dict(record["pinned"]), tuple(map(tuple, record.get("exhaustive", ()))))
 
     @property
-    def lambdas(self) -> dict[str, Any]:
+    def lambdas(self) -> Record:
         return self._by_feature("lambdas")
 
     @property
-    def stderr(self) -> dict[str, Any]:
+    def stderr(self) -> Record:
         """The standard errors of `lambdas`, in the same shape."""
         return self._by_feature("stderr")
 
@@ -130,7 +130,7 @@ class FitReport:
         """KL(p‖a), averaged over groups."""
         return sum(fit.kl[0] for fit in self.groups.values()) / len(self.groups)
 
-    def _by_feature(self, attribute: str) -> dict[str, Any]:
+    def _by_feature(self, attribute: str) -> Record:
         tables = {group: getattr(fit, attribute) for group, fit in self.groups.items()}
         if list(tables) == [""]:
             return dict(tables[""])

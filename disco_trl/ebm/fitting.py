@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 from tqdm.auto import tqdm
 
+from ..kinds import Prompts
 from ..maths.groups import index_of, members
 from ..scorers.calling import text_of
 from .boundaries import settle
 from .drawing import blocks
 from .fit import Precision
 from .judging import DEPTH, Judgement, Tally, judge
-from .population import Population, Prompts
+from .population import Population
 from .proposal import Sampler
 from .records import Drawn
 from .search import Aim, Search, Weigh
@@ -106,8 +107,14 @@ class Fitter:
         index, groups = index_of(map(self.target.group_of, pool.prompts))
         whole, found = Tally.of(pool, pool.group), {}
         for group, rows in zip(groups, members(index), strict=True):
-            tally = replace(whole[rows], slot=whole.slot[rows].unique(return_inverse=True)[1])
-            found[group] = judge(self.target, tally, tally.untilted(self.target), float(not self.sampled_prompts))
+            # A prompt that was drawn several times as often as the others is that many of the dataset's rows.
+            slot, counts = whole.slot[rows].unique(return_inverse=True, return_counts=True)[1:]
+            copies = (counts / counts.min()).round().long()
+            for own, first, count in zip(members(slot), copies.cumsum(0) - copies, copies, strict=True):
+                slot[own] = first + torch.arange(len(own)) % count
+            tally, sizes = replace(whole[rows], slot=slot), counts / copies
+            complete = not self.sampled_prompts and sizes.max() < 1.25 * sizes.min()
+            found[group] = judge(self.target, tally, tally.untilted(self.target), float(complete))
         return found
 
     def _fit(

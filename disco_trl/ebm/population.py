@@ -2,21 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..kinds import Prompts
 from ..lm.prompts import Prompt, as_row, as_rows
 
 if TYPE_CHECKING:
     from .target import Target
 
-# Strings, chats, rows or a dataset. None means unconditional generation.
-Prompts = Iterable[Any] | None
 
 # How far we read a stream, which may never end.
 STREAM_ROWS = 10_000

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..kinds import Text
 from ..lm.checks import choose_shortcuts
 from ..lm.decoding import Decoded
+from ..lm.kinds import ModelSource
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
@@ -25,11 +27,11 @@ class Proposal:
         temperature: None means the target's.
     """
 
-    model: Any = None
-    prompt: str | Callable[[Any], Any] | None = None
+    model: ModelSource | None = None
+    prompt: str | Callable[[Text], Text] | None = None
     temperature: float | None = None
 
-    def rewrite(self, content: Any) -> Any:
+    def rewrite(self, content: Text) -> Text:
         if callable(self.prompt):
             return self.prompt(content)
         assert self.prompt is not None
@@ -48,7 +50,7 @@ class Sampler:
     """A proposal that is ready to draw."""
 
     lm: LanguageModel
-    rewrite: Callable[[Any], Any] | None = None
+    rewrite: Callable[[Text], Text] | None = None
 
     def sample(self, prompts: list[Prompt], uniforms: Tensor, slopes: bool = False) -> Decoded:
         if self.rewrite is not None:
@@ -67,7 +69,7 @@ class Sampler:
         return self.lm is lm and self.rewrite is None
 
 
-def as_sampler(proposal: Any, reference: LanguageModel) -> Sampler:
+def as_sampler(proposal: Sampler | Proposal | ModelSource | None, reference: LanguageModel) -> Sampler:
     """Accept None for the reference, a `Proposal`, or a model or its name."""
     if isinstance(proposal, Sampler):
         return proposal
@@ -81,7 +83,7 @@ def as_sampler(proposal: Any, reference: LanguageModel) -> Sampler:
     return Sampler(lm, None if proposal.prompt is None else proposal.rewrite)
 
 
-def sibling(model: Any, like: LanguageModel, **checks: Any) -> LanguageModel:
+def sibling(model: ModelSource, like: LanguageModel, **checks: Any) -> LanguageModel:
     """`model` as a distribution over the same completions as `like`."""
     if isinstance(model, LanguageModel):
         return model

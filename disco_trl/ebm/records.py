@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
+from ..kinds import Record
 from ..lm.model import unpadded
 from ..lm.prompts import Ids, Prompt
 from ..maths.groups import index_of
@@ -18,7 +19,7 @@ from ..maths.groups import index_of
 class Rows:
     """A record whose fields are lists or tensors with one entry per sample."""
 
-    def columns(self) -> dict[str, Any]:
+    def columns(self) -> Record:
         """The fields by name, which also start the next stage's record."""
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 

@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
+from ..kinds import Fields, Record, ScorerSpec
 from ..lm.identity import check_identity, identify
+from ..lm.kinds import ModelSource, TokenizerSource
 from ..lm.loading import load_base
 from ..scorers.base import to_dict
 from .fit import FitReport
@@ -32,7 +34,7 @@ _REQUIRED = {
 }
 
 
-def declared(target: "Target") -> dict[str, Any]:
+def declared(target: "Target") -> Record:
     """The arguments that rebuild the target. A scorer that would run code is None."""
     lm, declaration = target.reference, target.declaration
     return {
@@ -81,7 +83,7 @@ def _check_replaceable(target: "Target", folder: Path) -> None:
             )
 
 
-def _difference(target: "Target", record: Mapping[str, Any], folder: str | Path) -> str | None:
+def _difference(target: "Target", record: Fields, folder: str | Path) -> str | None:
     """The first way in which the saved declaration is not this target's."""
     now = declared(target)
     then = relocated(record, folder, now)
@@ -100,7 +102,7 @@ def write_text(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
+def read(source: str | Path, **hub_kwargs: object) -> Record:
     path = Path(source if Path(source).is_file() else cached_file(str(source), FILE_NAME, **hub_kwargs) or "")
     if not path.is_file():
         raise FileNotFoundError(f"{source} has no {FILE_NAME}.")
@@ -126,7 +128,7 @@ def read(source: str | Path, **hub_kwargs: Any) -> dict[str, Any]:
     return record
 
 
-def restore_fit(target: "Target", record: Mapping[str, Any]) -> None:
+def restore_fit(target: "Target", record: Fields) -> None:
     check_identity(target.reference, record["base_model"])
     target.report = record["report"]
     target.reference.reading.format_1 = record["reads_as_format_1"]
@@ -157,7 +159,12 @@ def restore_same(target: "Target", folder: str | Path) -> None:
 
 
 def load(
-    cls: "type[Target]", source: str | Path, model: Any, tokenizer: Any, scorers: Mapping[str, Any], hub_kwargs: Any
+    cls: "type[Target]",
+    source: str | Path,
+    model: ModelSource,
+    tokenizer: TokenizerSource,
+    scorers: Mapping[str, ScorerSpec],
+    hub_kwargs: Fields,
 ) -> "Target":
     record = read(source, **hub_kwargs)
     run = Path(source).parent if Path(source).is_file() else source

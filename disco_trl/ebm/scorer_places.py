@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..kinds import Fields, Record
 from ..lm.places import absolute, is_local, nearby
 
 logger = logging.getLogger(__name__)
@@ -12,7 +13,7 @@ logger = logging.getLogger(__name__)
 _ROLES = ("features", "reward_funcs")
 
 
-def relocated(record: Mapping[str, Any], run: str | Path, now: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def relocated(record: Fields, run: str | Path, now: Fields | None = None) -> Record:
     """The record's declaration with each scorer's folders where they are today. Those in `now` are preferred."""
     given: list[str] = []
     _mapped(now or {}, given.append)
@@ -30,7 +31,7 @@ def _place(name: str, run: str | Path, relative: bool, given: Collection[str]) -
     return found[0]
 
 
-def _mapped(declaration: Mapping[str, Any], change: Callable[[str], str | None]) -> dict[str, Any]:
+def _mapped(declaration: Fields, change: Callable[[str], str | None]) -> Record:
     def visit(scorer: Any) -> Any:
         if not isinstance(scorer, Mapping):
             return scorer

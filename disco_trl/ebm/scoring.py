@@ -1,8 +1,8 @@
 """What scorers are given."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from ..kinds import Completion, Prompts
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import as_rows
 from ..lm.texts import Texts
@@ -31,7 +31,7 @@ def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
 
 
 def given_completions(
-    lm: LanguageModel, prompts: Any, completions: Iterable[Any], truncate: bool = False
+    lm: LanguageModel, prompts: Prompts, completions: Iterable[Completion], truncate: bool = False
 ) -> Completions:
     """Text or ids from elsewhere, with one prompt each or one for all. `truncate` cuts them at the length cap."""
     encoded, given = lm.encode(as_rows(prompts)), list(completions)

@@ -1,11 +1,11 @@
 """Results as plain rows."""
 
-from typing import Any
-
 import pandas as pd
 
+from ..kinds import Record
 
-class Table(list[dict[str, Any]]):
+
+class Table(list[Record]):
     """A list of dicts that prints as a table."""
 
     def to_pandas(self) -> pd.DataFrame:
@@ -16,5 +16,5 @@ class Table(list[dict[str, Any]]):
         return cells.loc[:, (cells != "").any()].to_string(index=False)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kinds import Completion, Constraints, Corpus, Fields, Moment, Prompts, Record, ScorerSpec
 from ..lm.checks import choose_shortcuts
+from ..lm.kinds import ModelSource, Rewards, TokenizerSource
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
@@ -22,8 +24,8 @@ from .corpus import corpus_features
 from .declaration import declare, describe
 from .fit import FitReport
 from .fitting import Fitter, UnreachableError
-from .population import Population, Prompts
-from .proposal import Sampler, as_sampler
+from .population import Population
+from .proposal import Proposal, Sampler, as_sampler
 from .records import Completions, Drawn, Scored, Scores, total
 from .scoring import given_completions, scorer_columns
 
@@ -51,29 +53,29 @@ class Target:
 
     def __init__(
         self,
-        model: Any,
-        processing_class: Any = None,
+        model: ModelSource,
+        processing_class: TokenizerSource = None,
         *,
-        features: Mapping[str, Any] | None = None,
-        moments: Any = None,
-        constraints: Any = None,
+        features: Mapping[str, ScorerSpec] | None = None,
+        moments: Mapping[str, Moment] | Corpus | None = None,
+        constraints: Constraints = None,
         moments_by: str | None = None,
-        reward_funcs: Any = None,
+        reward_funcs: Rewards = None,
         reward_weights: Sequence[float] | None = None,
-        reward_processing_classes: Any = None,
+        reward_processing_classes: TokenizerSource | Sequence[TokenizerSource] = None,
         beta: float = 0.05,
         temperature: float = 1.0,
         max_completion_length: int = 32,
         eos_token_id: int | Sequence[int] | None = None,
         max_prompt_length: int | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Fields | None = None,
     ) -> None:
         if not 0 < beta < math.inf:
             raise ValueError(f"beta={beta} must be positive: otherwise a·exp(r/β) is not a distribution.")
         corpus = None if isinstance(moments, Mapping | str | None) else moments
         self.declaration = declare(
             features,
-            moments if corpus is None else None,
+            cast(Mapping | None, moments) if corpus is None else None,
             constraints,
             moments_by,
             reward_funcs,
@@ -98,7 +100,7 @@ class Target:
         # The prompts that each group's moments are an average over. They are not saved.
         self.populations: Mapping[str, Population] = {}
         # Keywords for scorers that are not per sample, such as `trainer_state`.
-        self.scorer_extras: dict[str, Any] = {}
+        self.scorer_extras: Record = {}
         self.corpus = corpus
         if corpus is not None:
             self.match_corpus()
@@ -108,14 +110,16 @@ class Target:
         declared = self.declaration
         if declared.moments_by is not None:
             raise ValueError("A corpus gives one mean per feature, so it cannot be combined with moments_by.")
-        means = dict(zip(declared.features, corpus_features(self, self.corpus).mean(0).tolist(), strict=True))
+        means = dict(
+            zip(declared.features, corpus_features(self, cast(Corpus, self.corpus)).mean(0).tolist(), strict=True)
+        )
         moments = {name: (mean, mean) for name, mean in means.items() if name not in declared.constraints}
         self.declaration = replace(declared, moments=moments)
 
     def fit(
         self,
         prompts: Prompts = None,
-        proposal: Any = None,
+        proposal: Proposal | ModelSource | None = None,
         num_samples: int | None = None,
         max_samples: int | None = None,
         seed: int = 0,
@@ -149,12 +153,12 @@ class Target:
             Fitter(self, num_samples, max_samples, seed).fit(prompts, Sampler(self.reference))
 
     @property
-    def lambdas(self) -> dict[str, Any]:
+    def lambdas(self) -> Record:
         """λ by feature; with `moments_by`, by feature and then group."""
         self.require_fit()
         return self.report.lambdas
 
-    def log_score(self, prompts: Prompts, completions: Sequence[Any]) -> Tensor:
+    def log_score(self, prompts: Prompts, completions: Sequence[Completion]) -> Tensor:
         """The unnormalised log P(x|c) in float64; `-inf` where a constraint fails or a cannot produce x.
 
         Args:
@@ -176,10 +180,10 @@ class Target:
     def from_pretrained(
         cls,
         name_or_folder: str | Path,
-        model: Any = None,
-        processing_class: Any = None,
-        scorers: Mapping[str, Any] | None = None,
-        **hub_kwargs: Any,
+        model: ModelSource | None = None,
+        processing_class: TokenizerSource = None,
+        scorers: Mapping[str, ScorerSpec] | None = None,
+        **hub_kwargs: object,
     ) -> "Target":
         """Load a saved target. No code in it is ever run.
 
@@ -235,7 +239,7 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
-    def given(self, prompts: Prompts, completions: Iterable[Any], truncate: bool = False) -> Scored:
+    def given(self, prompts: Prompts, completions: Iterable[Completion], truncate: bool = False) -> Scored:
         """Completions from elsewhere, with their features and rewards. `truncate` cuts them at the length cap."""
         return self.with_scores(given_completions(self.reference, prompts, completions, truncate))
 

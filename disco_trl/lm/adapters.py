@@ -4,24 +4,27 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers import PreTrainedModel
 from transformers.utils import cached_file, find_adapter_config_file
+
+from ..kinds import Record
+from .kinds import Model
 
 # PEFT puts `default` at the top of a folder and the others below it, and does not record which were in use.
 _ACTIVE = "active_adapters.json"
 
 
-def active_adapters(model: Any) -> list[str]:
+def active_adapters(model: Model) -> list[str]:
     """Of a PEFT model, or of one that transformers gave an adapter."""
     if not getattr(model, "peft_config", None):
         return []
     return list(model.active_adapters() if callable(model.active_adapters) else model.active_adapters)
 
 
-def save_active(model: Any, folder: Path) -> None:
+def save_active(model: Model, folder: Path) -> None:
     if isinstance(model, PeftModel) and active_adapters(model) != ["default"]:
         (folder / _ACTIVE).write_text(json.dumps(active_adapters(model)) + "\n")
 
@@ -31,10 +34,10 @@ class SavedAdapter:
     """`name` is a folder or a Hub repository, and `hub` its `revision`, `token` and the like."""
 
     name: str
-    hub: dict[str, Any]
+    hub: Record
 
     @classmethod
-    def find(cls, name: str, hub: dict[str, Any]) -> "SavedAdapter | None":
+    def find(cls, name: str, hub: Record) -> "SavedAdapter | None":
         saved = cls(name, hub)
         return saved if find_adapter_config_file(name, **hub) or saved.file(_ACTIVE) else None
 
@@ -49,7 +52,7 @@ class SavedAdapter:
         return Path(found) if found else None
 
     @cached_property
-    def configs(self) -> dict[str, Any]:
+    def configs(self) -> Record:
         """Of the adapters that were in use."""
         file = self.file(_ACTIVE)
         names = json.loads(file.read_bytes()) if file else ["default"]
@@ -63,11 +66,11 @@ class SavedAdapter:
     def revision(self) -> str | None:
         return next(iter(self.configs.values())).revision
 
-    def _options(self, adapter: str) -> dict[str, Any]:
+    def _options(self, adapter: str) -> Record:
         below = Path(self.hub.get("subfolder", ""), adapter).as_posix()
         return self.hub if adapter == "default" else {**self.hub, "subfolder": below}
 
-    def tables(self, base: Any) -> dict[str, torch.Tensor]:
+    def tables(self, base: PreTrainedModel) -> dict[str, torch.Tensor]:
         """The input and output embeddings that were saved with the adapter, by their modules' names in `base`."""
         weights = load_peft_weights(self.name, device="cpu", **self._options(next(iter(self.configs))))
         layers = base.get_input_embeddings(), base.get_output_embeddings()
@@ -79,7 +82,7 @@ class SavedAdapter:
         }
 
     @torch.no_grad()
-    def resized(self, base: Any) -> Any:
+    def resized(self, base: PreTrainedModel) -> Model:
         """`base`, given the adapter's embeddings if tokens were added or removed before it was trained."""
         tables = self.tables(base)
         if any(len(table) != _rows(base.get_submodule(path)) for path, table in tables.items()):
@@ -88,7 +91,7 @@ class SavedAdapter:
                 base.get_submodule(path).weight.copy_(table)
         return base
 
-    def attach(self, base: Any) -> Any:
+    def attach(self, base: PreTrainedModel) -> Model:
         """Ready to train. It is saved again with the name that `base` has now."""
         for config in self.configs.values():
             config.base_model_name_or_path = base.config._name_or_path or None
@@ -106,6 +109,6 @@ class SavedAdapter:
         return model
 
 
-def _rows(layer: Any) -> int:
+def _rows(layer: torch.nn.Embedding | torch.nn.Linear) -> int:
     """Not from the weight, which may be quantized or sharded."""
-    return getattr(layer, "num_embeddings", None) or layer.out_features
+    return getattr(layer, "num_embeddings", None) or getattr(layer, "out_features", 0)

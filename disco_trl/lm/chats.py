@@ -11,8 +11,9 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from ..kinds import Chat, Fields, Record
 from ..scorers.calling import text_of
-from ..scorers.templates import MARKER, Chat, in_parts, rendered, whole_chat
+from ..scorers.templates import MARKER, in_parts, rendered, whole_chat
 
 _LAST_TAG = re.compile(r"(<[A-Za-z][\w:-]*>|\[[A-Z_]+\])\s*\Z")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -51,7 +52,7 @@ def without_filler(value: Any) -> Any:
     def real(item: Mapping) -> list:
         return [key for key in item if item[key] is not None or (key == "content" and "role" in item)]
 
-    def survey(item: Any, place: tuple) -> None:
+    def survey(item: object, place: tuple) -> None:
         if isinstance(item, Mapping):
             keys[place].add(frozenset(item))
             if len(real(item)) < len(item):
@@ -62,7 +63,7 @@ def without_filler(value: Any) -> Any:
             for inner in item:
                 survey(inner, place)
 
-    def pruned(item: Any, place: tuple) -> Any:
+    def pruned(item: object, place: tuple) -> object:
         if isinstance(item, Mapping) and (len(keys[place]) == 1 or place in filled):
             return {key: pruned(item[key], (*place, key)) for key in real(item)}
         return [pruned(inner, place) for inner in item] if isinstance(item, list | tuple) else item
@@ -71,7 +72,7 @@ def without_filler(value: Any) -> Any:
     return pruned(value, ())
 
 
-def is_chat(messages: Any) -> bool:
+def is_chat(messages: object) -> bool:
     return isinstance(messages, list) and bool(messages) and all(isinstance(turn, Mapping) for turn in messages)
 
 
@@ -96,7 +97,7 @@ def checked_chat(messages: Any) -> Chat:
     return chat
 
 
-def refuse_media(fields: Mapping[str, Any], holder: str) -> None:
+def refuse_media(fields: Fields, holder: str) -> None:
     for name in (*_MEDIA, *_PROCESSED):
         value = fields.get(name)
         if value is not None and not (isinstance(value, list | tuple | str) and not value):
@@ -106,7 +107,7 @@ def refuse_media(fields: Mapping[str, Any], holder: str) -> None:
             )
 
 
-def template_options(row: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+def template_options(row: Fields, shared: Fields) -> Record:
     """The template's keywords for one row, whose `chat_template_kwargs` and `tools` win over the shared ones."""
     own = _column(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(own, Mapping):
@@ -119,7 +120,7 @@ def template_options(row: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[
     return {**shared, **({"tools": tools} if tools else {}), **own}
 
 
-def _listed(value: Any) -> list:
+def _listed(value: object) -> list:
     return value if isinstance(value, list) else [value]
 
 
@@ -136,7 +137,7 @@ def _column(value: Any, name: str) -> Any:
         ) from error
 
 
-def render(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Mapping[str, Any]) -> Rendered:
+def render(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Fields) -> Rendered:
     if not (tokenizer.chat_template or options.get("chat_template")):
         raise ValueError("The prompts are chats, but the tokenizer has no chat template. Use a chat model or text.")
     options = dict(options)
@@ -162,7 +163,7 @@ def render(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Mapping[str,
     return Rendered(text, opening, prefilled, "" if opening else before, after)
 
 
-def _prefill(text: str, message: Mapping[str, Any], field: str | bool | None) -> str:
+def _prefill(text: str, message: Record, field: str | bool | None) -> str:
     """As the model read it: many templates trim a message."""
     if isinstance(field, str) and field != "content":
         raise ValueError(f"continue_final_message={field!r} is not supported. Put the turn's start in its 'content'.")

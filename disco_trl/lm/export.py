@@ -4,14 +4,14 @@ import copy
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from peft.utils.integrations import dequantize_bnb_weight
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .adapters import SavedAdapter, active_adapters, save_active
+from .kinds import Model
 from .model import LanguageModel
 from .network import Network
 
@@ -45,7 +45,7 @@ def generation_config(lm: LanguageModel, own: GenerationConfig) -> GenerationCon
     )
 
 
-def on_plain_copy(saved: SavedAdapter, model: Any, dtype: torch.dtype) -> Any:
+def on_plain_copy(saved: SavedAdapter, model: Model, dtype: torch.dtype) -> Model:
     """The adapter on a new, unquantized copy of `model`'s base, on the CPU."""
     base = Network(model).base
     config = copy.deepcopy(base.config)
@@ -78,12 +78,12 @@ def on_plain_copy(saved: SavedAdapter, model: Any, dtype: torch.dtype) -> Any:
     return saved.attach(dense)
 
 
-def cpu_attention(base: Any) -> dict[str, str]:
+def cpu_attention(base: PreTrainedModel) -> dict[str, str]:
     """Flash attention needs a GPU. The eager kind computes the same, with any soft cap."""
     return {"attn_implementation": "sdpa" if base.config._attn_implementation == "sdpa" else "eager"}
 
 
-def merged_model(model: Any, dtype: torch.dtype) -> Any:
+def merged_model(model: Model, dtype: torch.dtype) -> Model:
     """A new, unquantized model on the CPU that computes what `model` does with its active adapters.
 
     Merging into quantized weights would round most of the update away.
@@ -113,7 +113,7 @@ def merged_model(model: Any, dtype: torch.dtype) -> Any:
     return merged
 
 
-def _tie_if_equal(model: Any) -> None:
+def _tie_if_equal(model: Model) -> None:
     model.config.tie_word_embeddings = True  # PEFT turns it off on seeing two copies, equal or not.
     tied, get = model.all_tied_weights_keys, model.get_parameter
     if all(torch.equal(get(follower), get(leader)) for follower, leader in tied.items()):

@@ -3,18 +3,19 @@
 A completion is decoded apart from its prompt, without any special token, and a row's tools reach no template.
 """
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ..kinds import Fields, Text
 
 if TYPE_CHECKING:
     from .model import LanguageModel
 
 
-def prompt(lm: "LanguageModel", row: Mapping[str, Any], given: tuple[int, ...] | None) -> tuple[tuple[int, ...], Any]:
+def prompt(lm: "LanguageModel", row: Fields, given: tuple[int, ...] | None) -> tuple[tuple[int, ...], Text]:
     """The row's ids and its text or chat."""
     tokenizer, content = lm.tokenizer, row.get("prompt")
     if given is not None:
-        return given, content if "prompt" in row else tokenizer.decode(list(given), skip_special_tokens=True)
+        return given, row["prompt"] if "prompt" in row else tokenizer.decode(list(given), skip_special_tokens=True)
     if isinstance(content, str):
         ids = tokenizer(content, verbose=False).input_ids
         return tuple(ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids), content

@@ -1,14 +1,16 @@
 """Record which model a distribution is, and check another against that record."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from transformers import PreTrainedModel
 
+from ..kinds import Fields, Record
+from .kinds import Model
 from .network import Network
 from .places import absolute, is_local
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 EXACT, ROUNDED = 5e-3, 0.5
 
 
-def origin(base: Any) -> tuple[str, str | None]:
+def origin(base: PreTrainedModel) -> tuple[str, str | None]:
     """The name and revision that load this model again, with the adapter that it was loaded with."""
     name, revision = getattr(
         base, "loaded_adapter", (base.config._name_or_path, getattr(base, "loaded_revision", None))
@@ -48,7 +50,7 @@ def sample_of(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach().flatten()[:: weight.numel() // 1021 + 1].cpu()
 
 
-def _weights_digest(base: Any) -> str | None:
+def _weights_digest(base: PreTrainedModel) -> str | None:
     """The same in float32 and bfloat16, on any device, and under a new adapter. None if it was loaded with one."""
     if hasattr(base, "loaded_adapter") or any(weight.is_meta for weight in base.parameters()):
         return None
@@ -58,7 +60,7 @@ def _weights_digest(base: Any) -> str | None:
     return sha256(b"".join(sorted(samples))).hexdigest()[:32]
 
 
-def identify(lm: "LanguageModel") -> dict[str, Any]:
+def identify(lm: "LanguageModel") -> Record:
     """Name, revision and a fingerprint. Names alone mislead: folders move and change, and repositories have aliases."""
     if lm.identity is None:
         base = lm.network.base
@@ -86,7 +88,7 @@ def identify(lm: "LanguageModel") -> dict[str, Any]:
     return lm.identity
 
 
-def _gap(found: Mapping[str, Any], record: Mapping[str, Any]) -> float | None:
+def _gap(found: Fields, record: Fields) -> float | None:
     """How far two models differ, or None if they are one."""
     gap = float((torch.tensor(found["fingerprint"]) - torch.tensor(record["fingerprint"])).abs().mean())
     # Rounding moves the fingerprint as much as a light tuning does, so in fewer bits weights or labels must agree too.
@@ -97,7 +99,7 @@ def _gap(found: Mapping[str, Any], record: Mapping[str, Any]) -> float | None:
     return None if gap <= (ROUNDED if rounded and (same_weights or labelled_alike) else EXACT) else gap
 
 
-def is_base_of(model: Any, saved: Mapping[str, Any]) -> bool:
+def is_base_of(model: Model, saved: Fields) -> bool:
     """Whether a bare model is the base of a saved target."""
     network = Network(model)
     prompts, tokens = _probe(network.vocabulary)
@@ -107,7 +109,7 @@ def is_base_of(model: Any, saved: Mapping[str, Any]) -> bool:
     return _gap({**found, "weights": _weights_digest(model), "fingerprint": scores}, saved["base_model"]) is None
 
 
-def check_identity(lm: "LanguageModel", record: Mapping[str, Any]) -> None:
+def check_identity(lm: "LanguageModel", record: Fields) -> None:
     found = identify(lm)
     if (gap := _gap(found, record)) is not None:
         raise ValueError(

@@ -7,6 +7,7 @@ from hashlib import blake2b
 from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
+from ..kinds import Fields, Prompts, Text
 from . import format_1
 from .chats import checked_chat, is_chat, refuse_media, render, template_options
 from .pieces import Pieces
@@ -45,17 +46,17 @@ class Prompt:
     """
 
     ids: Ids
-    content: Any = ""
-    columns: Mapping[str, Any] = field(default_factory=dict)
+    content: Text = ""
+    columns: Fields = field(default_factory=dict)
     opening: str = ""
     prefilled: bool = False
     spaced: bool = False
     unfinished: Ids = ()
     stop: int | None = None
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Fields = field(default_factory=dict)
 
     @property
-    def asked(self) -> Any:
+    def asked(self) -> Text:
         """What precedes the completion that scorers see. A prefilled message is part of that completion."""
         return self.content[:-1] if self.prefilled else self.content
 
@@ -65,12 +66,12 @@ class Prompt:
         return blake2b(repr((self.ids, sorted(self.columns.items()))).encode(), digest_size=12).hexdigest()
 
 
-def as_row(prompt: Any) -> Mapping[str, Any]:
+def as_row(prompt: object) -> Fields:
     """A dataset row from a row, a string or a chat."""
     return prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
 
 
-def as_rows(prompts: Any) -> Any:
+def as_rows(prompts: Prompts) -> Any:
     """Accept None, one string or one chat where a collection of prompts is expected."""
     if prompts is None or isinstance(prompts, str):
         return [prompts or ""]
@@ -93,14 +94,14 @@ class PromptEncoder:
     lm: "LanguageModel"
     room: int | None
 
-    def __call__(self, prompts: Iterable[Any]) -> list[Prompt]:
+    def __call__(self, prompts: Iterable[object]) -> list[Prompt]:
         return [prompt if isinstance(prompt, Prompt) else self._prompt(as_row(prompt)) for prompt in prompts]
 
     @cached_property
     def _pieces(self) -> Pieces:
         return Pieces(self.lm.tokenizer)
 
-    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
+    def _prompt(self, row: Fields) -> Prompt:
         if clashes := _RESERVED & row.keys():
             raise ValueError(f"Scorers receive their own {sorted(clashes)}. Rename that dataset column.")
         if "prompt" not in row and "input_ids" not in row:
@@ -132,7 +133,7 @@ class PromptEncoder:
             ids = ids[1:] if ids[:2] == (tokenizer.bos_token_id,) * 2 else ids
         return Prompt(ids, text, spaced=text[-1:].isspace() and not self._pieces.end_in_space(ids))
 
-    def _chat(self, row: Mapping[str, Any], ids: Ids | None) -> Prompt:
+    def _chat(self, row: Fields, ids: Ids | None) -> Prompt:
         lm, pieces = self.lm, self._pieces
         chat, options = checked_chat(row["prompt"]), template_options(row, lm.chat_template_kwargs)
         if ids is not None and not (lm.tokenizer.chat_template or options.get("chat_template")):
@@ -158,7 +159,7 @@ class PromptEncoder:
         whole = next((end for end in ends if not pieces.text(body[:end]).endswith("\ufffd")), len(body))
         return Prompt(ids, pieces.text(body[:whole]), unfinished=body[whole:])
 
-    def _fitted(self, ids: Ids, content: Any) -> Ids:
+    def _fitted(self, ids: Ids, content: Text) -> Ids:
         tokenizer, network, most = self.lm.tokenizer, self.lm.network, self.lm.max_prompt_length
         if not ids:
             starts = (tokenizer.bos_token_id, getattr(network.config, "bos_token_id", None), tokenizer.eos_token_id)
@@ -186,7 +187,7 @@ def encoder_of(lm: "LanguageModel") -> PromptEncoder:
     return PromptEncoder(lm, lm.room(lm.max_new_tokens))
 
 
-def _given_ids(row: Mapping[str, Any]) -> Ids:
+def _given_ids(row: Fields) -> Ids:
     ids = _plain(row["input_ids"])
     mask = _plain(row["attention_mask"]) if "attention_mask" in row else [1] * len(ids)
     return tuple(token for token, real in zip(ids, mask, strict=True) if real)

@@ -76,7 +76,7 @@ class Texts:
         return (first,) if first == tokenizer.bos_token_id and first != network.decoder_start else ()
 
 
-def completion_ids(lm: LanguageModel, given: Sequence[int], truncate: bool = False, shown: Any = None) -> list[int]:
+def completion_ids(lm: LanguageModel, given: Sequence[int], truncate: bool = False, shown: object = None) -> list[int]:
     """The ids, if the model could have written so many of them. An error quotes `shown`."""
     ids = [int(token) for token in given][: lm.max_new_tokens if truncate else None]
     if not 1 <= len(ids) <= lm.max_new_tokens or not 0 <= min(ids) <= max(ids) < lm.network.vocabulary:

@@ -1,19 +1,21 @@
 """Measure any model, or several side by side."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..ebm.population import Population, Prompts
+from ..ebm.population import Population
 from ..ebm.proposal import sibling
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Prompts, ScorerSpec
+from ..lm.kinds import ModelSource
 from .census import Census
 from .evaluation import Evaluation
 
 
 def audit(
-    models: Any,
-    features: Mapping[str, Any] | None = None,
+    models: ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource],
+    features: Mapping[str, ScorerSpec] | None = None,
     prompts: Prompts = None,
     *,
     target: Target | None = None,
@@ -59,7 +61,7 @@ def audit(
 
 
 def _evaluations(
-    models: Mapping[str, Any], target: Target | None, declared: dict, prompts: Prompts, samples: int, seed: int
+    models: Mapping[str, ModelSource], target: Target | None, declared: dict, prompts: Prompts, samples: int, seed: int
 ) -> Iterator[tuple[str, Evaluation]]:
     """One model is loaded at a time."""
     if target is None:
@@ -78,10 +80,10 @@ def _evaluations(
         yield label, Evaluation.against(target, census, base)
 
 
-def _labelled(models: Any) -> Mapping[str, Any]:
+def _labelled(models: ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]) -> Mapping[str, ModelSource]:
     if isinstance(models, Mapping):
         return models
-    labelled: dict[str, Any] = {}
+    labelled: dict[str, ModelSource] = {}
     for model in models if isinstance(models, list | tuple) else [models]:
         name = model.config._name_or_path or "model" if hasattr(model, "config") else str(model)
         labelled[f"{name} ({len(labelled) + 1})" if name in labelled else name] = model

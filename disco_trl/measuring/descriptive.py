@@ -15,12 +15,14 @@ from ..ebm.population import STREAM_ROWS, Population
 from ..ebm.proposal import Sampler
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Corpus, ScorerSpec
+from ..lm.kinds import ModelSource
 from ..maths.dual import Pool, solve
 from ..maths.feasibility import find_conflict
 from ..maths.importance import Estimate, Weighted, interval, mean
 
 
-def measure_moments(corpus: Any, features: Mapping[str, Any], model: Any, **settings: Any) -> Table:
+def measure_moments(corpus: Corpus, features: Mapping[str, ScorerSpec], model: ModelSource, **settings: Any) -> Table:
     """Each feature's mean over a corpus, with its 95% interval.
 
     Args:
@@ -56,7 +58,12 @@ class Gap:
 
 
 def descriptive_gap(
-    corpus: Any, features: Mapping[str, Any], model: Any, num_samples: int = 4096, seed: int = 0, **settings: Any
+    corpus: Corpus,
+    features: Mapping[str, ScorerSpec],
+    model: ModelSource,
+    num_samples: int = 4096,
+    seed: int = 0,
+    **settings: Any,
 ) -> Gap:
     """Compare a model with a corpus, and rank candidate features by how much of the gap each closes.
 

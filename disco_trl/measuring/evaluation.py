@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 from ..ebm.boundaries import is_surely_binary
 from ..ebm.declaration import describe
 from ..ebm.records import Drawn, total
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Record
 from ..maths.importance import Estimate, mean
 from ..scorers.base import to_dict
 from .census import Census
@@ -126,7 +126,7 @@ class Evaluation:
         wanted, verdicts, rows = self.goals, self.verdicts(tolerance), Table()
         for quantity, measure in self.measures.items():
             verdict = verdicts.get(quantity)
-            row: dict[str, Any] = {"quantity": quantity.kind, "feature": quantity.feature, "group": quantity.group}
+            row: Record = {"quantity": quantity.kind, "feature": quantity.feature, "group": quantity.group}
             row.update(value=measure.value, low=measure.low, high=measure.high, stderr=measure.stderr)
             row.update(goal=verdict and describe(*wanted[quantity.feature]), verdict=verdict)
             rows.append({**row, "met": verdict and verdict == "met"})

@@ -1,7 +1,5 @@
 """For scripts of TRL up to 0.11.4, which call `generate`, `step` and `log_stats` in a loop of their own."""
 
-from typing import Any
-
 from transformers import set_seed
 
 from ..training.migration import create_reference_model
@@ -22,7 +20,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name.startswith("PPOv2"):
         raise ImportError(f"{name} belongs to Trainer-style scripts. Import everything from disco_trl.ppo.")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,10 +5,11 @@ import math
 import sys
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from accelerate import DataLoaderConfiguration
 
+from ..kinds import Record
 from ..training.migration import check_objective, name_other_generation, warn_unused
 
 _UNUSED = (
@@ -113,6 +114,6 @@ class PPOConfig:
             given.setdefault("mixed_precision", "fp16")
         self.accelerator_kwargs, self.project_kwargs = given, {**folders, **cast(dict, self.project_kwargs or {})}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         """What trackers record. The keyword dicts can hold credentials, so they are left out."""
         return {name: value for name, value in asdict(self).items() if not isinstance(value, dict)}

@@ -1,6 +1,6 @@
 """Read a script's generation keywords, and sample as they ask."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..kinds import Fields, Record
+from ..lm.kinds import Model
 from ..lm.model import LanguageModel, unpadded
 from ..lm.prompts import Ids
 from .models import unwrapped
@@ -47,11 +49,11 @@ class Settings:
     stop_ids: Ids
     new_tokens: int | None
     total_tokens: int | None
-    biased: dict[str, Any]
+    biased: Record
     defaulted: list[str]
 
     @classmethod
-    def read(cls, keywords: Mapping[str, Any], lm: LanguageModel) -> "Settings":
+    def read(cls, keywords: Fields, lm: LanguageModel) -> "Settings":
         config = keywords.get("generation_config")
         given = {**(config.to_diff_dict() if config else {}), **keywords}
         ignored = (*_HARMLESS, "generation_config", "transformers_version", "_from_model_config")
@@ -116,7 +118,7 @@ def cut_at(ids: Ids, stops: Ids) -> Ids:
     return ids[: next((index + 1 for index, token in enumerate(ids) if token in stops), len(ids))]
 
 
-def respond_to_batch(model: Any, queries: Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+def respond_to_batch(model: Model, queries: Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0) -> Tensor:
     """Exactly `txt_len` new tokens for each row of `queries`."""
     lm = LanguageModel(unwrapped(model), _NoTokenizer(), txt_len, stop_ids=())
     settings = Settings.read({"top_k": top_k, "top_p": top_p}, lm)

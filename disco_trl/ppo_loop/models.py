@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from peft import PeftConfig
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
+from ..kinds import Record
+from ..lm.kinds import Model, ModelSource
 from ..lm.loading import add_adapter, load_model
 
 _UNUSED = ("summary_dropout_prob", "v_head_initializer_range", "v_head_init_strategy", "reward_adapter_name")
@@ -14,7 +17,7 @@ _RENAMED = {"torch_dtype": "dtype", "use_auth_token": "token"}
 _QUANTIZING = ("load_in_8bit", "load_in_4bit", "bnb_4bit_", "llm_int8_")
 
 
-def _translated(given: dict[str, Any]) -> tuple[dict[str, Any], BitsAndBytesConfig | None]:
+def _translated(given: Record) -> tuple[Record, BitsAndBytesConfig | None]:
     """The keywords of transformers 4 as today's, and the quantization that they ask for."""
     bits = {name: value for name, value in given.items() if name.startswith(_QUANTIZING)}
     kwargs = {_RENAMED.get(name, name): value for name, value in given.items() if name not in (*_UNUSED, *bits)}
@@ -29,7 +32,7 @@ def _translated(given: dict[str, Any]) -> tuple[dict[str, Any], BitsAndBytesConf
 class _WithValueHead(nn.Module):
     encoder_decoder: ClassVar[bool]
 
-    def __init__(self, pretrained_model: Any, **kwargs: Any) -> None:
+    def __init__(self, pretrained_model: PreTrainedModel, **kwargs: object) -> None:
         super().__init__()
         if bool(pretrained_model.config.is_encoder_decoder) != self.encoder_decoder:
             other = "CausalLM" if self.encoder_decoder else "Seq2SeqLM"
@@ -41,7 +44,11 @@ class _WithValueHead(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, pretrained_model_name_or_path: Any, peft_config: Any = None, is_trainable: bool = False, **kwargs: Any
+        cls,
+        pretrained_model_name_or_path: ModelSource,
+        peft_config: PeftConfig | None = None,
+        is_trainable: bool = False,
+        **kwargs: object,
     ) -> "_WithValueHead":
         """From a name, a model or a PEFT model. A saved adapter is always loaded ready to train."""
         if kwargs.pop("reward_adapter", None) or kwargs.pop("reward_modeling_adapter_id", None):
@@ -58,20 +65,22 @@ class _WithValueHead(nn.Module):
             model.set_requires_grad(model.active_adapters)
         return cls(model)
 
-    def forward(self, input_ids: Any = None, attention_mask: Any = None, **kwargs: Any) -> tuple[Tensor, Any, Tensor]:
+    def forward(
+        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: object
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Logits, loss, and a value of zero at every position."""
         output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
         return output.logits.float(), output.loss, torch.zeros_like(output.logits[..., 0], dtype=torch.float32)
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: Tensor, **kwargs: Any) -> Any:
         if "top_k" in kwargs:
             kwargs["top_k"] = int(kwargs["top_k"] or 0)
         return self.pretrained_model.generate(**({"input_ids": args[0]} if args else {}), **kwargs)
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(self, *args: object, **kwargs: object) -> Any:
         return self.pretrained_model.save_pretrained(*args, **kwargs)
 
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+    def push_to_hub(self, *args: object, **kwargs: object) -> Any:
         return self.pretrained_model.push_to_hub(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,5 +101,5 @@ class AutoModelForSeq2SeqLMWithValueHead(_WithValueHead):
     encoder_decoder = True
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: Model) -> Model:
     return model.pretrained_model if isinstance(model, _WithValueHead) else model

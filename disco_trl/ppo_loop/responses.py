@@ -3,11 +3,13 @@
 import logging
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from ..lm.model import LanguageModel
 from ..lm.prompts import Ids
@@ -26,7 +28,7 @@ def refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def as_ids(sequence: Any, what: str) -> Ids:
+def as_ids(sequence: Tensor | Sequence, what: str) -> Ids:
     tensor = torch.as_tensor(sequence)
     if tensor.numel() and (tensor.is_floating_point() or tensor.numel() != max(tensor.shape, default=1)):
         refuse(f"{what} must be one sequence of token ids, not {tensor.dtype} of shape {tuple(tensor.shape)}.")

@@ -4,13 +4,14 @@ import base64
 import io
 import json
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..ebm.saving import write_text
+from ..kinds import Record
 from ..measuring.statistics import LABELS
 from ..training import folders
+from ..training.trainer import DistributionalTrainer
 from .record import migrated, run_record
 
 __all__ = ["folder_of", "render_report", "run_record", "write_report"]
@@ -21,7 +22,9 @@ def folder_of(output_dir: str | Path) -> Path:
     return Path(output_dir, "_report")
 
 
-def write_report(trainer: Any, tolerance: float | None = None, max_samples: int | None = None) -> dict[str, Any]:
+def write_report(
+    trainer: DistributionalTrainer, tolerance: float | None = None, max_samples: int | None = None
+) -> Record:
     """Evaluate if need be, then write `_report/report.html`, `_report/run.json` and `figures/*.png` in `output_dir`.
 
     Args:
@@ -40,7 +43,7 @@ def write_report(trainer: Any, tolerance: float | None = None, max_samples: int 
     return record
 
 
-def render_report(output_dir: str | Path) -> dict[str, Any]:
+def render_report(output_dir: str | Path) -> Record:
     """Write the page and the figures from a run's stored record. No model is loaded."""
     from .figures import draw_figures
 

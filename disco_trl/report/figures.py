@@ -1,15 +1,15 @@
 """The report's figures, which notebooks can show as they are."""
 
-from typing import Any
-
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+
+from ..kinds import Record
 
 _BEFORE, _AFTER, _GOAL = "#8a8f98", "#1f6feb", "#c2410c"
 _MOST_ROWS, _MOST_PANELS = 40, 8
 
 
-def draw_figures(record: dict[str, Any]) -> dict[str, Figure]:
+def draw_figures(record: Record) -> dict[str, Figure]:
     """`moments`, `curves` and `tradeoff`, each if the run has data for it."""
     # Names are users' text, and a dollar sign in one must not start a formula.
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}):
@@ -17,7 +17,7 @@ def draw_figures(record: dict[str, Any]) -> dict[str, Figure]:
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
-def _moments(record: dict[str, Any]) -> Figure | None:
+def _moments(record: Record) -> Figure | None:
     """A panel per feature, since their scales differ. With many groups, those that missed come first."""
     panels: dict[str, list[dict]] = {}
     for row in sorted(record["results"], key=lambda row: (row["group"] is not None, row["met"] is not False)):
@@ -44,7 +44,7 @@ def _moments(record: dict[str, Any]) -> Figure | None:
     return figure
 
 
-def _curves(record: dict[str, Any]) -> Figure | None:
+def _curves(record: Record) -> Figure | None:
     history = record["history"]
     if len(history) < 2:
         return None
@@ -66,7 +66,7 @@ def _curves(record: dict[str, Any]) -> Figure | None:
     return figure
 
 
-def _tradeoff(record: dict[str, Any]) -> Figure | None:
+def _tradeoff(record: Record) -> Figure | None:
     if not record["tradeoff"]:
         return None
     rates, tvds, lows, highs = zip(*(point.values() for point in record["tradeoff"]), strict=True)

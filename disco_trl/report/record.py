@@ -2,27 +2,30 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ..kinds import Record
 from ..maths.groups import members
 from ..maths.qrs import WeightPool
 from ..measuring.evaluation import Evaluation
 from ..measuring.statistics import Quantity
 from ..measuring.verdicts import overall
 from ..scorers.calling import text_of
+from ..training.trainer import DistributionalTrainer
 
 FORMAT_VERSION = 2
 _SHOWN, _RATES = 8, (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 1.0)
 
 
-def run_record(trainer: Any, tolerance: float | None = None, max_samples: int | None = None) -> dict[str, Any]:
+def run_record(
+    trainer: DistributionalTrainer, tolerance: float | None = None, max_samples: int | None = None
+) -> Record:
     """The trainer's evaluation beside its base model's, its logs, QRS's trade-off and a few samples."""
     if trainer.evaluated_at != trainer.state.global_step:
         trainer.evaluate()
-    after: Evaluation = trainer.evaluation.decided(tolerance, max_samples)
-    trainer.evaluation = after
+    assert trainer.evaluation is not None
+    trainer.evaluation = after = trainer.evaluation.decided(tolerance, max_samples)
     assert after.base is not None
     results = after.comparison(tolerance)
     return {
@@ -46,7 +49,7 @@ def _finite(value: float) -> float | None:
     return value if np.isfinite(value) else None
 
 
-def migrated(record: dict[str, Any]) -> dict[str, Any]:
+def migrated(record: Record) -> Record:
     """A stored record in today's format. One of format 1 keeps the verdicts that it was given."""
     if record["format_version"] > FORMAT_VERSION:
         raise NotImplementedError(f"The run's record has format {record['format_version']}. Upgrade disco_trl.")
@@ -98,7 +101,7 @@ def _tradeoff(evaluation: Evaluation) -> list[dict[str, float]]:
     return [dict(zip(("acceptance_rate", "tvd", "low", "high"), point, strict=True)) for point in points]
 
 
-def _samples(evaluation: Evaluation) -> list[dict[str, Any]]:
+def _samples(evaluation: Evaluation) -> list[Record]:
     shown = evaluation.samples.spaced(_SHOWN)
     return [
         {"prompt": text_of(prompt.asked), "completion": text_of(completion), "features": values}

@@ -11,11 +11,13 @@ import torch
 from tqdm.auto import tqdm
 
 from ..ebm.drawing import draw_many
-from ..ebm.population import STREAM_ROWS, Population, Prompts, count_of
-from ..ebm.proposal import as_sampler
+from ..ebm.population import STREAM_ROWS, Population, count_of
+from ..ebm.proposal import Proposal, as_sampler
 from ..ebm.records import Drawn
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Prompts, Record
+from ..lm.kinds import ModelSource
 from ..lm.prompts import Prompt, as_rows
 from ..maths.importance import effective_size
 from ..scorers.calling import text_of
@@ -58,11 +60,13 @@ class QRS:
         max_fit_samples: The most draws that one request may spend on precise moments. None means 4,194,304.
     """
 
-    def __init__(self, target: Target, proposal: Any = None, max_fit_samples: int | None = None) -> None:
+    def __init__(
+        self, target: Target, proposal: Proposal | ModelSource | None = None, max_fit_samples: int | None = None
+    ) -> None:
         target.require_fit()
         self.target, self.sampler = target, as_sampler(proposal, target.reference)
         self.max_fit_samples = max_fit_samples
-        self.diagnostics: dict[str, Any] = {}
+        self.diagnostics: Record = {}
 
     def sample(
         self,

@@ -1,8 +1,8 @@
 """What a sampler is asked for, and what it returns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+from ..kinds import Fields, Record, Text
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Sample:
     """One accepted completion. `index` is its prompt's place among those given, and `columns` its other columns."""
 
     index: int
-    prompt: Any
-    completion: Any
+    prompt: Text
+    completion: Text
     completion_ids: list[int]
     features: dict[str, float]
-    columns: Mapping[str, Any]
+    columns: Fields
 
 
 @dataclass
@@ -53,11 +53,11 @@ class Samples:
     completions: list = field(default_factory=list)
     completion_ids: list[list[int]] = field(default_factory=list)
     features: list[dict[str, float]] = field(default_factory=list)
-    diagnostics: dict[str, Any] = field(default_factory=dict)
-    columns: list[Mapping[str, Any]] = field(default_factory=list)
+    diagnostics: Record = field(default_factory=dict)
+    columns: list[Fields] = field(default_factory=list)
 
     @classmethod
-    def of(cls, samples: list[Sample], diagnostics: dict[str, Any]) -> "Samples":
+    def of(cls, samples: list[Sample], diagnostics: Record) -> "Samples":
         ordered = sorted(samples, key=lambda sample: sample.index)
         names = ("prompt", "completion", "completion_ids", "features", "columns")
         prompts, completions, ids, features, columns = ([getattr(sample, n) for sample in ordered] for n in names)

@@ -3,7 +3,6 @@
 import math
 import statistics
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from ..ebm.declaration import describe
 from ..ebm.records import Drawn
 from ..ebm.tables import Table
 from ..ebm.target import Target
+from ..kinds import Record
 from ..lm.prompts import Prompt
 from ..maths.importance import TRUSTED_ESS, effective_size
 from ..maths.qrs import WeightPool
@@ -35,10 +35,10 @@ class Summary:
         values = np.array(list(sample.features.values()))
         self._count, self._sums = self._count + 1, self._sums + [values, values**2]
 
-    def describe(self, plan: Plan, prompt: Prompt, threshold: Threshold, batch: Drawn | None) -> dict[str, Any]:
+    def describe(self, plan: Plan, prompt: Prompt, threshold: Threshold, batch: Drawn | None) -> Record:
         """A prompt's row, with the estimates that a pool of its draws gives. The TVD includes λ's error."""
         target, seed, hidden = self.target, plan.request.seed, threshold.unseen
-        row: dict[str, Any] = {"prompt": text_of(prompt.asked), "log_kappa": threshold.log_kappa, "exact": False}
+        row: Record = {"prompt": text_of(prompt.asked), "log_kappa": threshold.log_kappa, "exact": False}
         if batch and (pool := weight_pool(target, batch)):
             found = pool.outcome(plan.log_chances(batch, threshold.log_kappa).numpy(), seed)
             row |= _columns(found)
@@ -56,7 +56,7 @@ class Summary:
             row |= {"tvd": min(row["tvd"] + noise, 1.0), "tvd_high": min(row["tvd_high"] + hidden + 2 * noise, 1.0)}
         return row
 
-    def close(self, n: int, reason: str, more_draws: int = 0, promised: float | None = None) -> dict[str, Any]:
+    def close(self, n: int, reason: str, more_draws: int = 0, promised: float | None = None) -> Record:
         """The diagnostics. `promised` is the bias, in deviations, within which the moments should have landed."""
         table, stopped = self.rows, None
         if short := [row for row in table if row["accepted"] < n]:
@@ -98,7 +98,7 @@ class Summary:
         return {f"moment/{name}": mean for name, mean in zip(declared.features, means, strict=True)}
 
 
-def curve_rows(prompt: Prompt, pool: WeightPool, seed: int) -> list[dict[str, Any]]:
+def curve_rows(prompt: Prompt, pool: WeightPool, seed: int) -> list[Record]:
     curve = pool.curve(pool.grid(_CURVE_POINTS), seed)
     return [
         {"prompt": text_of(prompt.asked), "log_kappa": float(log_kappa)}

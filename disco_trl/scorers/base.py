@@ -3,12 +3,16 @@
 import asyncio
 import difflib
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from .calling import ScorerFunction, call_scorers, require_binary, text_of
+from ..kinds import Fields, Record, ScorerFunction, ScorerSpec, Text
+from .calling import call_scorers, require_binary, text_of
+
+# One number or boolean per sample, or for an async scorer, a promise of those.
+Values = Sequence[float] | Awaitable[Sequence[float]]
 
 _KINDS: dict[str, type["Scorer"]] = {}
 
@@ -24,7 +28,13 @@ class Scorer:
         if cls.kind:
             _KINDS[cls.kind] = cls
 
-    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
         return [self.score_text(text_of(completion)) for completion in completions]
 
     def score_text(self, text: str) -> float:
@@ -34,7 +44,7 @@ class Scorer:
     def __name__(self) -> str:
         return self.__class__.__qualname__.rpartition(".")[2]
 
-    def to_dict(self) -> dict[str, Any] | None:
+    def to_dict(self) -> Record | None:
         """The form that `from_dict` reads, or None if rebuilding this scorer would run code."""
         if not self.kind:
             return None
@@ -60,12 +70,18 @@ class Scorer:
 
 
 class _Logic(Scorer):
-    def __init__(self, scorers: Sequence[ScorerFunction | Mapping[str, Any]]) -> None:
+    def __init__(self, scorers: Sequence[ScorerSpec]) -> None:
         self.scorers = [from_dict(part) if isinstance(part, Mapping) else part for part in scorers]
         if not self.scorers or not all(map(callable, self.scorers)):
             raise TypeError(f"{type(self).__name__} takes a list of scorers, not {scorers!r}.")
 
-    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
         given = {"prompts": prompts, "completions": list(completions), "completion_ids": completion_ids, **columns}
         per_sample = {key: value for key, value in given.items() if isinstance(value, list)}
         extras = {key: value for key, value in given.items() if key not in per_sample}
@@ -73,12 +89,12 @@ class _Logic(Scorer):
         values = call_scorers(parts, per_sample, extras)
         for name, column in values.items():
             require_binary(name, column, completions, "an operand of &, | or ~")
-        return self._combine(np.stack(list(values.values())) == 1).tolist()
+        return np.atleast_1d(self._combine(np.stack(list(values.values())) == 1)).tolist()
 
-    def _combine(self, truths: np.ndarray) -> Any:
+    def _combine(self, truths: np.ndarray) -> np.ndarray | np.bool_:
         raise NotImplementedError
 
-    def to_dict(self) -> dict[str, Any] | None:
+    def to_dict(self) -> Record | None:
         parts = [to_dict(part) for part in self.scorers]
         return {"type": self.kind, "scorers": parts} if self.kind and all(parts) else None
 
@@ -88,7 +104,7 @@ class And(_Logic):
 
     kind = "and"
 
-    def _combine(self, truths: np.ndarray) -> Any:
+    def _combine(self, truths: np.ndarray) -> np.ndarray | np.bool_:
         return truths.all(0)
 
 
@@ -97,7 +113,7 @@ class Or(_Logic):
 
     kind = "or"
 
-    def _combine(self, truths: np.ndarray) -> Any:
+    def _combine(self, truths: np.ndarray) -> np.ndarray | np.bool_:
         return truths.any(0)
 
 
@@ -106,16 +122,22 @@ class Not(_Logic):
 
     kind = "not"
 
-    def _combine(self, truths: np.ndarray) -> Any:
+    def _combine(self, truths: np.ndarray) -> np.ndarray | np.bool_:
         return ~truths.any(0)
 
 
 class _Lifted(Scorer):
-    def __init__(self, function: Callable[[str], Any]) -> None:
+    def __init__(self, function: Callable[[str], float | Awaitable[float]]) -> None:
         self.function = function
 
-    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
-        values = [self.function(text_of(completion)) for completion in completions]
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
+        values: list = [self.function(text_of(completion)) for completion in completions]
         return _all_of(values) if values and inspect.isawaitable(values[0]) else values
 
     @property
@@ -127,23 +149,23 @@ async def _all_of(values: list[Awaitable]) -> list:
     return await asyncio.gather(*values)
 
 
-def lift(function: Callable[[str], Any]) -> Scorer:
+def lift(function: Callable[[str], float | Awaitable[float]]) -> Scorer:
     """Make a scorer of a function, plain or async, from a completion's text to a number or boolean."""
     return _Lifted(function)
 
 
-def prompt_texts(prompts: Sequence[Any], columns: Mapping[str, Any]) -> list[str]:
+def prompt_texts(prompts: Sequence[Text], columns: Fields) -> list[str]:
     """Each prompt's text, ready for its completion. A decoder's text, or a prefilled turn, is set apart from it."""
     pairs = zip(map(text_of, prompts), columns.get("prompt_separator") or [""] * len(prompts), strict=True)
     return [text + separator if text[-1:].strip() else text for text, separator in pairs]
 
 
-def to_dict(scorer: ScorerFunction) -> dict[str, Any] | None:
+def to_dict(scorer: ScorerFunction) -> Record | None:
     """The plain-data form of any scorer, or None if it has none."""
     return scorer.to_dict() if isinstance(scorer, Scorer) else None
 
 
-def from_dict(data: Mapping[str, Any]) -> Scorer:
+def from_dict(data: Fields) -> Scorer:
     """Build a built-in scorer from plain data, such as `{"type": "keywords", "words": ["physics"]}`."""
     arguments = dict(data)
     kind = str(arguments.pop("type", None)).lower()
@@ -155,7 +177,7 @@ def from_dict(data: Mapping[str, Any]) -> Scorer:
     return _KINDS[kind](**arguments)
 
 
-def suggestion(word: Any, known: Any) -> str:
+def suggestion(word: object, known: Iterable[object]) -> str:
     """The end of an error message about an unknown name."""
     names = [str(name) for name in known]
     close = difflib.get_close_matches(str(word), names, n=1)

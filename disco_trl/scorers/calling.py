@@ -10,7 +10,7 @@ import reprlib
 import threading
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cache
@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-ScorerFunction = Callable[..., Any]
+from ..kinds import Fields, ScorerFunction, Text
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
@@ -31,7 +31,7 @@ class ScorerError(ValueError):
     """A scorer raised, or returned something other than one finite number per sample."""
 
 
-def text_of(message: Any) -> str:
+def text_of(message: Text) -> str:
     """The text of a prompt or completion, which is a string or a list of chat messages."""
     if isinstance(message, str):
         return message
@@ -45,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def call_scorers(
-    scorers: Mapping[str, ScorerFunction], columns: Mapping[str, list], extras: Mapping[str, Any] | None = None
+    scorers: Mapping[str, ScorerFunction], columns: Mapping[str, list], extras: Fields | None = None
 ) -> dict[str, np.ndarray]:
     """Score a batch with each scorer. Async scorers run concurrently with the others.
 
@@ -65,7 +65,7 @@ def call_scorers(
     return {name: _checked(name, result, columns["completions"]) for name, result in started.items()}
 
 
-def require_binary(name: str, values: np.ndarray, completions: list, role: str) -> None:
+def require_binary(name: str, values: np.ndarray, completions: Sequence[Text], role: str) -> None:
     wrong = np.flatnonzero((values != 0) & (values != 1))
     if len(wrong):
         raise ScorerError(
@@ -74,7 +74,7 @@ def require_binary(name: str, values: np.ndarray, completions: list, role: str) 
         )
 
 
-def _start(scorer: ScorerFunction, columns: Mapping[str, list], extras: Mapping[str, Any]) -> Any:
+def _start(scorer: ScorerFunction, columns: Mapping[str, list], extras: Fields) -> Any:
     # Fresh lists, so that a scorer that sorts or pops cannot change what the next one sees.
     arguments = {**{key: list(values) for key, values in columns.items()}, **extras}
     parameters = inspect.signature(scorer).parameters
@@ -102,7 +102,7 @@ def _guarded(
     name: str,
     scorer: ScorerFunction,
     columns: Mapping[str, list],
-    extras: Mapping[str, Any],
+    extras: Fields,
     pending: Future | None = None,
 ) -> Any:
     """The scorer's result, or its future. A failure is tried again on the same samples, so none is dropped."""
@@ -140,7 +140,7 @@ def _waits(error: Exception) -> tuple[float, ...]:
     return _SERVICE_WAITS if remote else _OTHER_WAITS
 
 
-def _locate(scorer: ScorerFunction, columns: Mapping[str, list], extras: Mapping[str, Any], kind: type) -> str:
+def _locate(scorer: ScorerFunction, columns: Mapping[str, list], extras: Fields, kind: type) -> str:
     """Bisect for a sample that raises the same error alone, at the cost of about one more batch."""
 
     def fails(start: int, stop: int) -> bool:
@@ -183,5 +183,5 @@ def _checked(name: str, result: Any, completions: list) -> np.ndarray:
     return np.array(values, dtype=bool if all(isinstance(value, bool) for value in values) else np.float64)
 
 
-def _sample(index: Any, completions: list) -> str:
-    return f"sample {index} ({_short.repr(text_of(completions[index]))})"
+def _sample(index: int | np.integer, completions: Sequence[Text]) -> str:
+    return f"sample {index} ({_short.repr(text_of(completions[int(index)]))})"

@@ -2,21 +2,18 @@
 
 import json
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from ..kinds import Chat, Fields, Record
 from .calling import text_of
-
-Chat = list[dict[str, Any]]
 
 # Content that shows where a template puts a message.
 MARKER = "xAnswerx"
 
 
-def whole_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Mapping[str, Any]) -> tuple[str, Chat]:
+def whole_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Fields) -> tuple[str, Chat]:
     """The rendered chat, and the form of it that was rendered.
 
     A processor's template may read only lists of parts, and skip strings. A tokenizer's may read only strings, and
@@ -41,7 +38,7 @@ def whole_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Mapping[
     return text, turns
 
 
-def _is_lost(tokenizer: PreTrainedTokenizerBase, chat: Chat, index: int, options: Mapping[str, Any], text: str) -> bool:
+def _is_lost(tokenizer: PreTrainedTokenizerBase, chat: Chat, index: int, options: Fields, text: str) -> bool:
     """A template may rewrite a message. It has lost one only if other content would not appear either."""
     turn = chat[index]
     content, own = turn.get("content"), text_of([turn]).strip()
@@ -55,14 +52,14 @@ def _is_lost(tokenizer: PreTrainedTokenizerBase, chat: Chat, index: int, options
     return MARKER.lower() not in rendered(tokenizer, changed, options).lower()
 
 
-def _in_one_string(turn: dict[str, Any]) -> dict[str, Any]:
+def _in_one_string(turn: Record) -> Record:
     return {**turn, "content": text_of([turn])} if isinstance(turn.get("content"), list) else turn
 
 
-def in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+def in_parts(turn: Record) -> Record:
     content = turn.get("content")
     return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
-def rendered(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Mapping[str, Any]) -> str:
+def rendered(tokenizer: PreTrainedTokenizerBase, chat: Chat, options: Fields) -> str:
     return tokenizer.apply_chat_template(chat, **{**options, "tokenize": False})

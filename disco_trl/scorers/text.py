@@ -2,11 +2,13 @@
 
 import json
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import regex
 
-from .base import Scorer, prompt_texts
+from ..kinds import Text
+from .base import Scorer, Values, prompt_texts
 from .calling import text_of
 
 
@@ -47,7 +49,15 @@ class Length(Scorer):
             raise ValueError(f"No length is at least {minimum} and at most {maximum}.")
         self.unit, self.minimum, self.maximum = unit, minimum, maximum
 
-    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
+        if self.unit == "tokens" and len(completion_ids) < len(completions):
+            raise TypeError("Length counts tokens in completion_ids. Pass those, or choose another unit.")
         texts = map(text_of, completions)
         pieces = completion_ids if self.unit == "tokens" else map(str.split, texts) if self.unit == "words" else texts
         lengths = [len(piece) for piece in pieces]
@@ -68,7 +78,13 @@ class Compiles(Scorer):
     def __init__(self, with_prompt: bool = False) -> None:
         self.with_prompt = with_prompt
 
-    def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
         starts = prompt_texts(prompts, columns) if self.with_prompt else [""] * len(completions)
         return [self.score_text(start + text_of(rest)) for start, rest in zip(starts, completions, strict=True)]
 

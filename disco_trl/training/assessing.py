@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Callable
 
 from ..ebm.drawing import draw
-from ..ebm.population import Population, Prompts
+from ..ebm.population import Population
 from ..ebm.proposal import Sampler
 from ..ebm.records import Drawn
 from ..ebm.target import Target
+from ..kinds import Prompts
 from ..lm.model import LanguageModel
 from ..lm.prompts import as_rows
 from ..measuring.census import Census

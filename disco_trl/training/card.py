@@ -2,16 +2,18 @@
 
 import json
 import re
-from typing import Any
 
 from huggingface_hub import ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..ebm.declaration import describe
 from ..ebm.target import Target
+from ..kinds import Record, ScorerFunction, Text
 from ..lm.adapters import active_adapters
 from ..lm.identity import identify
+from ..lm.kinds import Model
 from ..lm.places import is_local
+from ..maths.divergences import Divergence
 from ..measuring.evaluation import Evaluation
 from ..measuring.statistics import LABELS
 from ..scorers.base import to_dict
@@ -19,22 +21,22 @@ from ..scorers.base import to_dict
 _MOST_ROWS = 100
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """As Markdown that shows these very characters."""
     return re.sub(r"[\\`*_{}\[\]<>&|!#~$@]|:(?=/)", lambda m: f"&#{ord(m[0])};", " ".join(str(value).split()))
 
 
-def _code(value: Any) -> str:
+def _code(value: object) -> str:
     """As a Python literal that cannot close its code fence."""
     return repr(value).replace("`", r"\x60")
 
 
 def model_card(
     target: Target,
-    model: Any,
+    model: Model | None,
     evaluation: Evaluation | None,
-    divergence: Any,
-    prompt: Any,
+    divergence: Divergence,
+    prompt: Text | None,
     name: str,
     location: str,
     dataset_name: str | None,
@@ -49,7 +51,8 @@ def model_card(
     """
     lm, declaration = target.reference, target.declaration
     record, adapters = identify(lm), active_adapters(model)
-    loaded = model.peft_config[adapters[0]].base_model_name_or_path if adapters else None
+    adapter = model.peft_config[adapters[0]] if model is not None and adapters else None
+    loaded = adapter and adapter.base_model_name_or_path
     base, adapted = _public(record["name"]), _public(loaded)
     roles = dict.fromkeys(declaration.features, "logged")
     roles |= {feature: f"mean {describe(*goal)}" for feature, goal in declaration.moments.items()}
@@ -70,7 +73,7 @@ def model_card(
         location=location,
         base=base,
         adapted=adapted,
-        revision=record["revision"] if adapted == base else adapted and model.peft_config[adapters[0]].revision,
+        revision=record["revision"] if adapted == base else adapted and adapter and adapter.revision,
         vocabulary=vocabulary,
         dtype=str(lm.network.base.dtype).removeprefix("torch."),
         quantization=quantization and {**quantization, "llm_int8_threshold": 0.0},
@@ -103,7 +106,7 @@ def model_card(
     return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
 
 
-def _label(row: dict[str, Any]) -> str:
+def _label(row: Record) -> str:
     group = None if row["group"] is None else f"({row['group']})"
     return " ".join(filter(None, (LABELS.get(row["quantity"], row["quantity"]), row["feature"], group)))
 
@@ -112,14 +115,14 @@ def _public(name: str | None) -> str | None:
     return None if not name or is_local(str(name)) else name
 
 
-def _without_paths(data: Any, key: str = "") -> Any:
+def _without_paths(data: object, key: str = "") -> object:
     if isinstance(data, dict):
         return {name: _without_paths(value, name) for name, value in data.items()}
     if isinstance(data, list | tuple):
         return [_without_paths(value) for value in data]
-    return "(local)" if key in ("model", "tokenizer") and data and not _public(data) else data
+    return "(local)" if key in ("model", "tokenizer") and data and not _public(str(data)) else data
 
 
-def _summary(scorer: Any) -> str:
+def _summary(scorer: ScorerFunction) -> str:
     data = to_dict(scorer)
     return json.dumps(_without_paths(data), ensure_ascii=False)[:400] if data else "the author's own code"

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Self
 import torch
 from accelerate import PartialState
 
+from ..lm.kinds import Model
+
 # Training arguments that transformers or TRL once took, and what to do now.
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -46,7 +48,7 @@ class ExplainsRemoved:
 
     __dataclass_fields__: ClassVar[dict[str, Field]]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         if removed := [name for name in kwargs if name in _ADVICE and name not in cls.__dataclass_fields__]:
             raise TypeError(" ".join(f"{cls.__name__} does not take {name}. {_ADVICE[name]}" for name in removed))
         return super().__new__(cls)
@@ -59,7 +61,7 @@ def check_objective(name: str, beta: float, gamma: float) -> None:
         raise ValueError(f"gamma={gamma} discounts the reward, and no distribution is that optimum. Use gamma=1.")
 
 
-def warn_unused(config: Any, names: Sequence[str]) -> None:
+def warn_unused(config: object, names: Sequence[str]) -> None:
     if changed := [name for name in names if getattr(config, name) != getattr(type(config), name)]:
         warnings.warn(f"These settings are accepted but unused: {', '.join(changed)}.", stacklevel=4)
 
@@ -71,7 +73,7 @@ def name_other_generation(fields: Sequence[str], style: str, module: str) -> Cal
         original = cls.__init__
 
         @functools.wraps(original)
-        def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        def checked(self: Any, *args: object, **kwargs: object) -> None:
             if mixed := [name for name in kwargs if name in fields]:
                 raise TypeError(
                     f"{mixed[0]} belongs to {style} scripts. Import PPOConfig and PPOTrainer from {module}."
@@ -84,13 +86,13 @@ def name_other_generation(fields: Sequence[str], style: str, module: str) -> Cal
     return decorate
 
 
-def create_reference_model(model: Any, num_shared_layers: int | None = None, pattern: str | None = None) -> Any:
+def create_reference_model(model: Model, num_shared_layers: int | None = None, pattern: str | None = None) -> Model:
     """A frozen copy. With `num_shared_layers`, everything under that layer is frozen in `model`, and stored once."""
     shared = freeze_lower_layers(model, num_shared_layers, pattern)
     return copy.deepcopy(model, {id(parameter): parameter for parameter in shared}).requires_grad_(False).eval()
 
 
-def freeze_lower_layers(model: Any, layers: int | None, pattern: str | None = None) -> list[torch.nn.Parameter]:
+def freeze_lower_layers(model: Model, layers: int | None, pattern: str | None = None) -> list[torch.nn.Parameter]:
     if layers is None:
         return []
     named = list(model.named_parameters())

@@ -12,6 +12,7 @@ from transformers import TrainerState
 
 from ..learning.step import Learner
 from ..lm.adapters import active_adapters
+from ..lm.kinds import Model
 from ..lm.world import World, is_shared
 from . import checkpoints, folders
 from .disk import naming_a_full_disk, require_room
@@ -32,7 +33,7 @@ class PersistentTrainer(PublishingTrainer):
     _resumed_step: int | None = None
     _timed_checkpoint: Path | None = None
 
-    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: object) -> Any:
         """`Trainer`'s loop, in a folder that holds this run alone. However it ends, its work is kept."""
         args, folder = self.args, Path(self.args.output_dir)
         resumed = Path(resume_from_checkpoint) if resume_from_checkpoint else None
@@ -64,7 +65,7 @@ class PersistentTrainer(PublishingTrainer):
             self.output.stop()
             self._rescue, self._trained_at = None, time.time()
 
-    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple:
+    def set_initial_training_values(self, *args: object, **kwargs: object) -> tuple:
         """`Trainer` would take one more step from a last checkpoint that lies inside an epoch."""
         epochs, *values, steps = super().set_initial_training_values(*args, **kwargs)
         return 0 if (self._resumed_step or 0) >= steps else epochs, *values, steps
@@ -112,7 +113,7 @@ class PersistentTrainer(PublishingTrainer):
         needed = 0 if args.save_strategy == "no" else trained * (1 if args.save_only_model else 4)
         self._on_saving_process(lambda: require_room(args.output_dir, needed))
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Model, trial: object) -> None:
         args = self.args
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         # Under FSDP, each process's last good weights are its own shard.
@@ -139,7 +140,7 @@ class PersistentTrainer(PublishingTrainer):
             return super()._load_best_model()
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model | None = None) -> None:
         """`Trainer` activates only the first of several adapters, and before transformers 5.27 can skip `default`."""
         network = self.policy.network.model
         if self.is_fsdp_enabled or not active_adapters(network):

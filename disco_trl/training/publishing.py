@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 import torch
-from huggingface_hub import file_exists
+from huggingface_hub import CommitInfo, file_exists
 from transformers import GenerationConfig
 
 from .._trl import BaseTrainer
@@ -19,9 +19,11 @@ from ..ebm.target import Target
 from ..lm.adapters import SavedAdapter, active_adapters, save_active
 from ..lm.export import generation_config, merged_model
 from ..lm.identity import origin
+from ..lm.kinds import Model
 from ..lm.model import LanguageModel
 from ..lm.places import absolute
 from ..lm.reopening import MismatchError, aside_from_training, check_saved
+from ..maths.divergences import Divergence
 from ..measuring.evaluation import Evaluation
 from . import folders
 from .card import model_card
@@ -49,7 +51,7 @@ class PublishingTrainer(BaseTrainer):
     policy: LanguageModel
     target: Target
     prompts: PromptStream
-    divergence: Any
+    divergence: Divergence
     evaluation: Evaluation | None = None
     evaluated_at: int | None = None
     hub_model_id: Any
@@ -67,7 +69,7 @@ class PublishingTrainer(BaseTrainer):
         reference = self.target.reference.network.base
         return {*self._names, reference.config._name_or_path, origin(reference)[0]}
 
-    def remember_settings(self, model: Any) -> None:
+    def remember_settings(self, model: Model) -> None:
         config = model.config.get_text_config()
         self._settings = {name: getattr(config, name) for name in _REWRITTEN if hasattr(config, name)}
         self._generation = copy.deepcopy(model.generation_config)
@@ -168,7 +170,7 @@ class PublishingTrainer(BaseTrainer):
                 path.rename(kept / path.name)
             raise MismatchError(f"{problem} The files are in {kept}.") from error
 
-    def init_hf_repo(self, token: str | None = None, **kwargs: Any) -> None:
+    def init_hf_repo(self, token: str | None = None, **kwargs: object) -> None:
         """Refuse a repository that the run reads, or whose adapter would be loaded in place of full weights."""
         super().init_hf_repo(token, **kwargs)
         if not self.is_world_process_zero():
@@ -183,7 +185,7 @@ class PublishingTrainer(BaseTrainer):
             )
         self.hub_model_id = name
 
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+    def push_to_hub(self, *args: object, **kwargs: object) -> CommitInfo:
         """As in `Trainer`, after an evaluation for the card if the last is out of date."""
         if self.evaluated_at != self.state.global_step:
             self.evaluate()

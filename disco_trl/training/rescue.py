@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from transformers import TrainerCallback
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..lm.world import World
 
@@ -41,11 +43,13 @@ class Rescue(TrainerCallback):
         self._rates: tuple[int, list[dict], dict] | None = None
         self._timer: threading.Timer | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.began = True
         self._remember(state.global_step, kwargs["optimizer"], kwargs["lr_scheduler"])
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.on_first_step is not None:
             self.on_first_step()
             self.on_first_step = None
@@ -57,14 +61,14 @@ class Rescue(TrainerCallback):
         if flags[0][1] and args.save_strategy != "no" and not control.should_save:
             control.should_save, self.timed_step = True, state.global_step
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._saved_at, self.saved_step = time.monotonic(), state.global_step
 
-    def _remember(self, step: int, optimizer: Any, scheduler: Any) -> None:
+    def _remember(self, step: int, optimizer: Optimizer, scheduler: LRScheduler) -> None:
         rates = [{key: group[key] for key in ("lr", "initial_lr") if key in group} for group in optimizer.param_groups]
         self._rates = step, rates, copy.deepcopy(scheduler.state_dict() if scheduler else {})
 
-    def rewind(self, step: int, optimizer: Any, scheduler: Any) -> None:
+    def rewind(self, step: int, optimizer: Optimizer, scheduler: LRScheduler) -> None:
         """Undo what a step that did not finish left in the optimizer: gradients, and a rate scaled for that step."""
         optimizer.zero_grad()
         if self._rates is not None and self._rates[0] == step:
