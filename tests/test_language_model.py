@@ -14,13 +14,17 @@ from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 from tiny import BOS, EOS, A, B, C, D
 from tokenizers.processors import TemplateProcessing
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend
 
 from disco_trl import _trl
 from disco_trl.lm.head import Head
 from disco_trl.lm.model import LanguageModel, padded, unpadded
-from disco_trl.lm.network import Shortcuts
+from disco_trl.lm.network import Shortcuts, ShortcutWarning
 from disco_trl.lm.packing import pack
 from disco_trl.lm.texts import Texts
+
+pytestmark = pytest.mark.filterwarnings("error::disco_trl.lm.network.ShortcutWarning")
 
 PROMPTS = [(A,), (BOS, A, EOS, C, D, A, B), (B, C, D)] * 4
 MOE = {"num_experts_per_tok": 2, "num_local_experts": 4}
@@ -158,6 +162,71 @@ def test_a_head_that_we_do_not_know_falls_back():
         lambda _, __, output: type(output)({**output, "logits": (output.logits / 30).tanh() * 30})
     )
     assert not tiny.language_model(network).shortcuts.head
+
+
+def test_masks_are_never_tried_where_they_could_crash_or_pass_for_rounding():
+    flash, masks = tiny.model("llama"), []
+    AttentionInterface.register("unpadding", lambda *given, **rest: masks.append(given[4]) or attend(*given, **rest))
+    AttentionMaskInterface.register("unpadding", AttentionMaskInterface()["sdpa"])
+    flash.set_attn_implementation("unpadding")
+    mpt = tiny.model("mpt", d_model=32, n_heads=4, n_layers=2).bfloat16()
+    for lm in map(tiny.language_model, (flash, mpt)):
+        drawn = draw(lm, PROMPTS)
+        assert not lm.shortcuts.branch and not any(chunk.tree for chunk in lm.chunks(PROMPTS, drawn.ids, drawn.lengths))
+    assert masks and all(mask is None or mask.dtype == torch.bool for mask in masks)  # Ours are additive.
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_in_half_precision_the_checks_allow_rounding_and_no_more(family):
+    network = tiny.model(family, vocab_size=200).bfloat16()
+    lm = tiny.language_model(network, 8)
+    assert lm.shortcuts.head and lm.shortcuts.share and lm.shortcuts.cache and 0 < lm.agreement.noise < 0.02
+    for seed in range(8):
+        lm.sample_and_score(PROMPTS[: 1 + seed], lm.uniforms(1 + seed, seed))
+    if family != "t5":
+        network.base_model.register_forward_hook(cached_passes_are_off_by(0.1), with_kwargs=True)
+        assert not tiny.language_model(network).shortcuts.cache
+
+
+def cached_passes_are_off_by(size):
+    def hook(module, arguments, keywords, output):
+        if keywords["use_cache"]:
+            output.last_hidden_state += size
+
+    return hook
+
+
+def test_a_shortcut_that_fails_later_is_dropped_for_every_variant():
+    network = tiny.model("llama")
+    lm = tiny.language_model(network)
+    reference, expected = lm.frozen(), draw(lm, PROMPTS)
+    network.model.register_forward_hook(cached_passes_are_off_by(0.1), with_kwargs=True)
+    with pytest.warns(ShortcutWarning, match="without the shortcut cache"):
+        drawn = draw(lm.variant(), PROMPTS)
+    for found in (drawn, draw(lm, PROMPTS), draw(reference, PROMPTS)):
+        torch.testing.assert_close(found.log_probs, expected.log_probs, atol=1e-4, rtol=0)
+    assert lm.shortcuts.head and lm.shortcuts.share and not reference.shortcuts.cache
+
+
+def test_a_model_that_disagrees_with_itself_keeps_its_shortcuts_and_says_so():
+    network = tiny.model("llama")
+    lm = tiny.language_model(network)
+    network.model.norm.register_forward_hook(lambda module, inputs, states: states * (1 + states.shape[1] / 4))
+    with pytest.warns(UserWarning, match="even with every shortcut off"):
+        draw(lm, PROMPTS)
+    assert lm.shortcuts.cache
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_a_small_update_is_not_merged_into_half_precision(autocast):
+    network = tiny.model("llama").bfloat16()
+    network = with_lora(network.float() if autocast else network)
+    for name, parameter in network.named_parameters():
+        parameter.data *= 1e-3 if "lora_B" in name else 1
+    lm = tiny.language_model(network, precision=autocast)
+    drawn = draw(lm, PROMPTS)
+    lm.use(replace(lm.shortcuts, merge=False))
+    assert torch.equal(draw(lm, PROMPTS).log_probs, drawn.log_probs)
 
 
 def test_the_checkpoints_generation_settings_do_not_leak():

@@ -188,3 +188,16 @@ def test_metrics_score_each_sample_and_share_no_cache_file(tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     with pytest.raises(ScorerError, match="no column 'gold'"):
         run(first, "a")
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_metric_that_lists_its_values_is_batched_unless_that_changes_them(tmp_path, relative):
+    class Lengths(Overlap):
+        def _compute(self, predictions, references):
+            sizes.append(len(predictions))
+            longest = max(map(len, predictions)) if relative else 1
+            return {"lengths": [len(text) / longest for text in predictions]}
+
+    sizes, metric = [], scorers.Metric(Lengths(cache_dir=str(tmp_path)), references="gold")
+    assert run(metric, *("a" * n for n in range(1, 9)), gold=["a"] * 8) == ([1] * 8 if relative else [*range(1, 9)])
+    assert relative or sizes == [1, 8, 1]

@@ -62,10 +62,16 @@ class Collector(Stateful):
         sampler.refresh()
 
         def work() -> _Share:
-            drawn = sampler.sample(prompts[rows], policy.uniforms(len(prompts), *seed)[rows], slopes=exact)
+            uniforms = policy.uniforms(len(prompts), *seed)[rows]
+            if on_policy and not exact:
+                # In fewer bits, log π comes from a pass like log a's, so that their difference is 0 before any update.
+                drawn, log_pi = policy.sample_and_score([prompt.ids for prompt in prompts[rows]], uniforms)
+            else:
+                drawn = sampler.sample(prompts[rows], uniforms, slopes=exact)
+                log_pi = drawn.log_probs
             scored = self.target.with_scores(Completions(prompts[rows], drawn.ids, drawn.lengths))
-            # In fewer bits, log π comes from a pass like log a's, so that their difference is 0 before any update.
-            log_pi = drawn.log_probs if exact else policy.score(*scored.sequences)
+            if not on_policy:
+                log_pi = policy.score(*scored.sequences)
             offsets = policy.uniforms(len(prompts), *seed, "options")[rows, :, 0] if twist else None
             batch, values, own = self._read(scored, drawn.log_probs, log_pi, offsets)
             return batch, values, own if drawn.slopes is None else replace(own, slopes=drawn.slopes)

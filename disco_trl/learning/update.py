@@ -1,5 +1,6 @@
 """The one loss, and the gradient steps that every front takes with it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -41,6 +42,12 @@ class Updater:
     epsilon: float
     model: nn.Module
 
+    def __post_init__(self) -> None:
+        # The default scale suits a mean over tokens. On our sums it overflows, and the first updates are skipped.
+        scaler = self.accelerator.scaler
+        if scaler is not None and scaler.is_enabled() and scaler.get_scale() == 2**16:
+            scaler.load_state_dict({**scaler.state_dict(), "scale": 2.0**8})
+
     def backward(self, batch: Update, fresh: bool, samples: float | None = None) -> Progress:
         """Add the gradient of −Σ advantage·log π − Σ soft target·log π(option), per sample.
 
@@ -76,6 +83,12 @@ class Updater:
                 sums += torch.stack([term.detach().to(sums) for term in terms]) * weight
         loss_value, *per_token = sums.tolist()
         return Progress(loss_value, *(value / int(batch.lengths.sum()) for value in per_token))
+
+    def skip(self) -> None:
+        """Make the next optimizer step do nothing. A gradient scaler refuses one with no gradients at all."""
+        if self.accelerator.scaler is not None:
+            weight = next(weight for weight in self.model.parameters() if weight.requires_grad)
+            self.accelerator.scaler.scale(weight.sum() * math.inf).backward()
 
     def step(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """An optimizer step outside `Trainer`'s own. DeepSpeed has already taken it in `backward`."""

@@ -14,6 +14,7 @@ from transformers.activations import NewGELUActivation
 from transformers.quantizers import AutoQuantizationConfig
 
 from .._trl import create_model_from_path
+from ..scorers.models import is_movable as is_movable
 from ..scorers.models import process_device
 from .adapters import SavedAdapter
 from .identity import is_base_of
@@ -180,11 +181,6 @@ def add_adapter(model: Any, peft_config: Any) -> Any:
     if model.config.is_encoder_decoder and peft_config.task_type == "CAUSAL_LM":
         peft_config.task_type = "SEQ_2_SEQ_LM"  # TRL's command-line default is wrong for these models.
     return get_peft_model(model, peft_config)
-
-
-def is_movable(model: Any) -> bool:
-    """Quantized models, and those with a device map, must stay where they were loaded."""
-    return not (getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
 
 
 def is_partitioned(model: Any) -> bool:

@@ -12,6 +12,7 @@ from numpy.random import default_rng
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from .agreement import Agreement
 from .decoding import Decoded, decode
 from .heads import Head, head_of
 from .heads.linear import with_slopes
@@ -72,6 +73,8 @@ class LanguageModel:
         self.exact = False
         # The shortest prompt whose cache is worth sharing.
         self.shared_prompt = 32
+        # Keeps checking the shortcuts, once they have been chosen.
+        self.agreement: Agreement | None = None
         self.identity: dict[str, Any] | None = None
         self._merged = MergedAdapters(model)
         # The processes that each hold this model, and share its work.
@@ -90,8 +93,7 @@ class LanguageModel:
         other.use(self.shortcuts)
         if other.temperature == self.temperature:
             other.head = self.head
-        if other.weights is self.weights:
-            other._static = self._static
+        other._static = self._static
         return other
 
     def frozen(self) -> "LanguageModel":
@@ -121,6 +123,18 @@ class LanguageModel:
 
     def sample(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
         """One completion per entry of `prompts`. With `slopes`, keep what lets the gradient skip the output layer."""
+        if self.agreement is None:
+            return self.decode(prompts, uniforms, slopes)
+        return self.agreement.sample(self, prompts, uniforms, slopes, whole=False)[0]
+
+    def sample_and_score(self, prompts: list[Ids], uniforms: Tensor) -> tuple[Decoded, Tensor]:
+        """As `sample`, with the `score` of each completion. Every one of them then checks the shortcuts."""
+        assert self.agreement is not None
+        return self.agreement.sample(self, prompts, uniforms, False, whole=True)
+
+    def decode(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
+        """As `sample`, unchecked."""
+        self._drop_failed()
         shortcuts, network = self.shortcuts, self.network
         slopes = slopes and self.head.gives_slopes
         slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= network.memory_budget
@@ -161,14 +175,16 @@ class LanguageModel:
         self, prompts: list[Ids], ids: Tensor, lengths: Tensor, read: Callable[[Chunk, Tensor, Tensor], None]
     ) -> None:
         """Run the network without gradients. `read` gets each chunk, with the `states` and `node` that `head` takes."""
+        chunks = self.chunks(prompts, ids, lengths)
         with self.running(), torch.no_grad():
-            for chunk in self.chunks(prompts, ids, lengths):
+            for chunk in chunks:
                 read(chunk, *chunk_states(self.network, self.shortcuts, chunk))
 
     def chunks(self, prompts: list[Ids], ids: Tensor, lengths: Tensor, samples: int = 10**9) -> list[Chunk]:
         """Forward passes that each fit in memory, and hold no more tokens than `samples` sequences would."""
         if not prompts:
             return []
+        self._drop_failed()
         tokens = min(self._max_tokens(), samples * (max(map(len, prompts)) + ids.shape[1]))
         return plan_chunks(self.network, self.shortcuts, prompts, unpadded(ids, lengths), tokens)
 
@@ -226,8 +242,16 @@ class LanguageModel:
             if self.weights is not None:
                 stack.enter_context(self.weights.applied())
             stack.enter_context(self._autocast())
+            # Inside a caller's own autocast, casts of other weights would outlive their swap.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
             stack.callback(self.head.release)
             yield
+
+    def _drop_failed(self) -> None:
+        if self.agreement and (left := self.shortcuts.without(self.agreement.dropped)) != self.shortcuts:
+            self._static.release()
+            self.use(left)
 
     def _autocast(self) -> torch.autocast:
         dtype = self.shortcuts.autocast

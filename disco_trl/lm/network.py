@@ -1,16 +1,25 @@
 """One way to call any transformers language model, and what we know of its shape."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
 from ..scorers.models import embedding_rows
+from .device import gpu_module
 from .prompts import Ids
 from .weights import is_four_bit
+
+
+class ShortcutWarning(UserWarning):
+    """A shortcut was given up. Results are right without it, but come more slowly."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class Shortcuts:
         share: Score each distinct prefix once, through a tree-shaped mask or a shared encoder pass.
         cache: Decode with the model's cache.
         branch: Decode the samples of a long prompt against one copy of its cache.
-        merge: Decode with LoRA merged into copies of its layers.
+        merge: Decode with LoRA merged into float32 copies of its layers, and with a CPU's 4-bit layers unpacked.
         spread: Share each of the decoder's products among a CPU's cores.
         static: Decode with a fixed cache, replayed as a CUDA graph on a GPU.
         autocast: The reduced precision to compute in.
@@ -36,6 +45,13 @@ class Shortcuts:
     spread: bool = False
     static: bool = False
     autocast: torch.dtype | None = None
+
+    def without(self, names: Iterable[str]) -> "Shortcuts":
+        """Also without those that build on them."""
+        off: dict[str, Any] = dict.fromkeys(names, False)
+        if "cache" in off:
+            off.update(branch=False, static=False)
+        return replace(self, **off)
 
 
 class Network:
@@ -69,10 +85,45 @@ class Network:
         return self.base.dtype == torch.float32 and not getattr(self.base, "is_quantized", False)
 
     @property
+    def compute_dtype(self) -> torch.dtype:
+        """What products are computed in just now."""
+        device = self.device.type
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
+
+    @property
     def computes_in_float32(self) -> bool:
-        """4-bit layers round only their weights, which are the same in every pass."""
+        return self.resolution(None) == torch.finfo(torch.float32).eps
+
+    def resolution(self, autocast: torch.dtype | None) -> float:
+        """The relative size of the last bit, in the coarsest arithmetic of a pass."""
+        # 4-bit layers round only their weights, which are the same in every pass.
         four_bit = {module.compute_dtype for module in self.base.modules() if is_four_bit(module)}
-        return self.is_float32 or (self.base.dtype == torch.float32 and four_bit == {torch.float32})
+        dtypes = {self.base.dtype, autocast or self.base.dtype, *four_bit}
+        wrapped = autocast is None and "_original_forward" in vars(self.model)  # In Accelerate's own autocast.
+        if wrapped or (getattr(self.base, "is_quantized", False) and not four_bit):
+            dtypes.add(torch.bfloat16)
+        if self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            dtypes.add(torch.float16)
+        return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+    def wiring(self) -> Hashable:
+        """All that decides which code a pass runs: wrappers, hooks, and the state of each adapter."""
+        found: list[Hashable] = [self.device, self.base.dtype, self.config._attn_implementation]
+        for place, module in enumerate(self.model.modules()):
+            if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
+                found.append((place, *module._forward_hooks, *module._forward_pre_hooks))
+            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                scaling = getattr(module, "scaling", None)
+                merged = getattr(module, "merged_adapters", ())
+                scales = scaling.values() if isinstance(scaling, dict) else ()
+                found.append((module.disable_adapters, tuple(module.active_adapters), tuple(merged), *scales))
+        return tuple(found)
+
+    def addresses(self) -> tuple[int, ...]:
+        """Of the weights and buffers, and of any copies that stand in for them."""
+        forwards = (getattr(vars(module).get("forward"), "keywords", {}) for module in self.model.modules())
+        copies = (keywords["weight"] for keywords in forwards if "weight" in keywords)
+        return tuple(tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers(), copies))
 
     @property
     def decoder_start(self) -> int:
@@ -81,9 +132,16 @@ class Network:
                 return source.decoder_start_token_id
         raise ValueError("This encoder-decoder model has no decoder_start_token_id in its config.")
 
-    @cached_property
+    @property
     def reach(self) -> int:
-        """The longest row in which every token sees all earlier ones; 0 if some layer ignores our masks."""
+        """The longest row in which every token sees all earlier ones; 0 if some layer cannot follow our masks."""
+        # These cannot be tried: FlashAttention indexes out of range by such a mask, which on CUDA ends the process,
+        # and a model that counts positions along the row is wrong by little more than half precision rounds.
+        follows = self.config._attn_implementation in ("eager", "sdpa") and "position_ids" in self.accepts
+        return self._window if follows else 0
+
+    @cached_property
+    def _window(self) -> int:
         kinds = set(getattr(self.config, "layer_types", None) or ())
         if getattr(self.base, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
             return 0
@@ -106,8 +164,8 @@ class Network:
     @property
     def memory_budget(self) -> int:
         """The bytes that one chunk's activations or cache may take."""
-        if self.device.type == "cuda":
-            return min(torch.cuda.get_device_properties(self.device).total_memory // 8, 4 << 30)
+        if gpu := gpu_module(self.device):
+            return min(gpu.get_device_properties(self.device).total_memory // 8, 4 << 30)
         return 512 << 20
 
     def __call__(self, skip_head: bool, through: Any = None, **inputs: Any) -> tuple[Tensor, Any]:
@@ -127,7 +185,8 @@ class Network:
         taken: list[Tensor] = []
 
         def take(module: Any, arguments: tuple) -> tuple:
-            taken.append(arguments[0])
+            place = next(module.parameters(), arguments[0]).device  # A device map may put the layer elsewhere.
+            taken.append(arguments[0] if place.type == "meta" else arguments[0].to(place))
             return (arguments[0][..., :0, :], *arguments[1:])
 
         hook = self.base.get_output_embeddings().register_forward_pre_hook(take) if skip_head else None
@@ -147,6 +206,5 @@ class Network:
 
     def additive(self, visible: Tensor) -> Tensor:
         """A boolean attention mask in the form that both eager and SDPA attention take."""
-        device = self.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.base.dtype
+        dtype = self.compute_dtype
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)

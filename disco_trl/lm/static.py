@@ -1,80 +1,208 @@
 """Decode with buffers that never move, so that a GPU replays each step as one CUDA graph."""
 
-from typing import Any
+import math
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
+from .device import gpu_module
+from .network import Network, ShortcutWarning
 from .prompts import Ids
 from .steppers import CachedStepper, Step
 
+_GRAPHS = 16
+
+
+def static_shape(rows: int, length: int) -> tuple[int, int]:
+    """Rounded up by at most a quarter, so that few graphs serve all batches."""
+
+    def rounded(size: int, least: int) -> int:
+        return size + -size % max(least, 1 << size.bit_length() >> 3)
+
+    return rounded(rows, 1), rounded(length, 32)
+
 
 class StaticStepper(CachedStepper):
-    """One row per sample, masked once it finishes. The buffers and graph serve any later batch that fits them."""
+    """One row per sample, masked once it finishes.
 
-    shape = (0, 0)
-    graph: Any = None
+    A graph holds addresses and no Python, so there is one for each shape and for each state of the model. All of them
+    keep their cache in the same memory. A model that cannot be captured decodes as in `CachedStepper`.
+
+    Attributes:
+        captures: How many graphs it has recorded.
+        failure: Why the model cannot be captured, if so.
+    """
+
+    def __init__(self, network: Network, skip_head: bool) -> None:
+        super().__init__(network, skip_head)
+        self.captures = 0
+        self.failure: str | None = None
+        self.release()
+
+    def release(self) -> None:
+        """Give back the cache and the graphs."""
+        self._memory: list[Tensor] = []
+        self._frames: dict[_Frame, Hashable] = {}
+        self._frame: _Frame | None = None
+        self._stream: torch.Stream | None = None
 
     def start(self, prompts: list[Ids], new_tokens: int) -> Step:
         states, node = super().start(prompts, new_tokens)
-        self.filled, self.steps = self.mask.shape[1], 0
-        needed = len(prompts), self.filled + new_tokens
-        rounded = tuple(need + -need % step for need, step in zip(needed, (8, 32), strict=True))
-        if not all(need <= have <= 2 * most for need, have, most in zip(needed, self.shape, rounded, strict=True)):
-            self._allocate(*rounded)
-        self._load(torch.nn.functional.pad(node, (0, self.shape[0] - len(node))))
-        self.cache = None
+        self.filled, self.steps, self._frame = self.mask.shape[1], 0, None
+        if self.failure is None and new_tokens > 1:
+            self._frame = self._frame_for(len(prompts), self.filled + new_tokens)
+        if self._frame is not None:
+            self._frame.load(self.cache, self.mask, node)
+            self.cache = None
         return states, node
 
     def advance(self, node: Tensor, tokens: Tensor, alive: Tensor) -> Step | None:
+        frame = self._frame
+        if frame is None:
+            return super().advance(node, tokens, alive)
         self.steps += 1
         if self.steps % 8 == 0 and not alive.any():  # Asking makes the host wait for the device.
             return None
-        self.tokens[: len(tokens), 0] = tokens
-        self.positions += 1
-        self.bias[..., self.filled + self.steps - 1] = 0
-        if self.graph is None:
-            self.states = self._step()
+        frame.tokens[: len(tokens), 0] = tokens
+        frame.positions += 1
+        frame.bias[..., self.filled + self.steps - 1].zero_()
+        if frame.graph is None:
+            frame.step()
         else:
-            self.graph.replay()
-        return self.states[: len(tokens)], torch.arange(len(tokens), device=tokens.device)
+            frame.graph.replay()
+        return frame.states[: len(tokens)], frame.rows[: len(tokens)]
 
-    def _step(self) -> Tensor:
-        inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.bias}
-        return self.network(self.skip_head, cache=self.fixed, use_cache=True, **inputs)[0][:, -1]
+    def _frame_for(self, rows: int, length: int) -> "_Frame | None":
+        network, shape = self.network, static_shape(rows, length)
+        state = network.wiring(), network.addresses(), network.compute_dtype
+        fitting = [
+            frame
+            for frame, captured in self._frames.items()
+            if rows <= frame.shape[0] and length <= frame.shape[1] and captured == state
+        ]
+        frame = min(fitting, key=lambda frame: math.prod(frame.shape), default=None)
+        if frame is None or math.prod(frame.shape) > 2 * math.prod(shape):
+            frame = _Frame(network, self.skip_head, self._views(*shape))
+            if (gpu := gpu_module(network.device)) and not self._capture(frame, gpu):
+                return None
+        self._frames.pop(frame, None)
+        self._frames[frame] = state
+        if len(self._frames) > _GRAPHS:
+            del self._frames[next(iter(self._frames))]
+        return frame
 
-    def _allocate(self, rows: int, length: int) -> None:
-        device = self.network.device
-        self.shape, self.graph = (0, 0), None
-        self.fixed = Cache(layers=[StaticLayer(length) for _ in self.cache.layers])
-        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=device)
-        self.positions = torch.zeros_like(self.tokens)
-        self.bias = self.network.additive(torch.ones(rows, 1, 1, length, dtype=torch.bool, device=device))
-        if device.type == "cuda":
-            self._load(self.tokens[:, 0])
-            self._capture()
+    def _views(self, rows: int, length: int) -> list[Tensor]:
+        """Each layer's keys and then its values. The memory grows if it must, which ends the graphs on it."""
+        filled = [states for layer in self.cache.layers for states in (layer.keys, layer.values)]
+        shapes = [(rows, states.shape[1], length, states.shape[3]) for states in filled]
+        kind = self.network.device, self.network.compute_dtype
+        held = self._memory[0] if self._memory else None
+        if held is None or (held.device, held.dtype) != kind or len(held) < math.prod(shapes[0]):
+            del held
+            self.release()
+            self._memory = [torch.zeros(math.prod(shape), device=kind[0], dtype=kind[1]) for shape in shapes]
+        return [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._memory, shapes, strict=True)]
+
+    def _capture(self, frame: "_Frame", gpu: ModuleType) -> bool:
+        pool = next((other.graph.pool() for other in self._frames if other.graph is not None), None)
+        try:
+            with gpu.device(self.network.device):
+                stream = self._stream = self._stream or gpu.Stream()
+                stream.wait_stream(gpu.current_stream())
+                try:
+                    # `graph` does not leave its stream if the capture fails, but this does.
+                    with gpu.stream(stream):
+                        frame.capture(gpu, stream, pool)
+                finally:
+                    gpu.current_stream().wait_stream(stream)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self.failure = str(error).partition("\n")[0]
+            self.release()
+            warnings.warn(
+                f"{type(self.network.base).__name__} cannot be replayed as a CUDA graph ({self.failure}), so it "
+                "decodes without one, more slowly.",
+                ShortcutWarning,
+                stacklevel=2,
+            )
+            return False
+        self.captures += 1
+        return True
+
+
+class _Frame:
+    """The inputs, cache and output of one decoding step of one shape."""
+
+    states: Tensor
+
+    def __init__(self, network: Network, skip_head: bool, views: list[Tensor]) -> None:
+        self.network, self.skip_head = network, skip_head
+        rows, _, length, _ = views[0].shape
         self.shape = rows, length
+        self.cache = Cache(layers=[_Layer(*pair) for pair in zip(views[::2], views[1::2], strict=True)])
+        self.rows = torch.arange(rows, device=network.device)
+        self.tokens = self.rows.new_zeros(rows, 1)
+        self.positions = torch.zeros_like(self.tokens)
+        self.bias = views[0].new_zeros(rows, 1, 1, length)
+        self.graph: torch.cuda.CUDAGraph | None = None
 
-    def _load(self, node: Tensor) -> None:
-        self.fixed.reset()
-        for index, layer in enumerate(self.cache.layers):
-            self.fixed.update(layer.keys[node], layer.values[node], index)
-        visible = torch.nn.functional.pad(self.mask[node], (0, self.bias.shape[-1] - self.filled)).bool()
+    def load(self, cache: Cache, mask: Tensor, node: Tensor) -> None:
+        """Give each sample a copy of its prompt's row of `cache`."""
+        node = torch.nn.functional.pad(node, (0, self.shape[0] - len(node)))
+        self.cache.reset()
+        for index, layer in enumerate(cache.layers):
+            self.cache.update(layer.keys[node], layer.values[node], index)
+        visible = torch.nn.functional.pad(mask[node], (0, self.shape[1] - mask.shape[1])).bool()
         self.bias.copy_(self.network.additive(visible[:, None, None]))
-        self.positions.copy_(self.mask.sum(1, keepdim=True)[node] - 1)
+        self.positions.copy_(mask.sum(1, keepdim=True)[node] - 1)
 
-    def _capture(self) -> None:
-        # Autocast's cached casts are freed when it exits, so a graph must not point at them.
-        enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    def step(self) -> None:
+        inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.bias}
+        self.states = self.network(self.skip_head, cache=self.cache, use_cache=True, **inputs)[0][:, -1]
+
+    def capture(self, gpu: ModuleType, stream: torch.Stream, pool: object) -> None:
+        self.step()  # Libraries allocate their workspaces on first use, which capture forbids.
+        with _refusing_waits(gpu):  # A capture that fails can leave CUDA's generator unusable, and this cannot.
+            self.step()
+        graph = gpu.CUDAGraph()
+        # Autocast may be on anywhere inside the model, as Accelerate's is. With its cache empty, the graph records
+        # the casts of the weights, and so follows them as they train.
         torch.clear_autocast_cache()
-        with torch.cuda.device(self.network.device), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._step()  # Libraries allocate their workspaces on first use, which capture forbids.
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self.states = self._step()
+        try:
+            with gpu.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                self.step()
+        finally:
+            torch.clear_autocast_cache()
         self.graph = graph
+
+
+class _Layer(StaticLayer):
+    """On memory that it is given."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__(keys.shape[2])
+        self.keys, self.values, self.is_initialized = keys, values, True
+        self.device, self.dtype, self.batch_size = keys.device, keys.dtype, len(keys)
+        self.cumulative_length = keys.new_zeros((), dtype=torch.long)
+
+    def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+        """Under autocast, rotated keys come in float32, and attention would cast the whole cache at every token."""
+        return super().update(keys.to(self.dtype), values.to(self.dtype), *args, **kwargs)
+
+
+@contextmanager
+def _refusing_waits(gpu: ModuleType) -> Iterator[None]:
+    earlier = gpu.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        gpu.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            gpu.set_sync_debug_mode(earlier)

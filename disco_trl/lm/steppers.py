@@ -55,7 +55,8 @@ class Stepper:
         if self.network.is_encoder_decoder:
             source, source_mask = self.network.padded([source for source, _ in self.rows])
             inputs = {"input_ids": source, "attention_mask": source_mask, "decoder_input_ids": ids}
-        return self.network(self.skip_head, **inputs)[0][torch.arange(len(ids)), mask.sum(1) - 1]
+        states, _ = self.network(self.skip_head, **inputs)
+        return states[torch.arange(len(ids), device=states.device), mask.sum(1).to(states.device) - 1]
 
 
 class CachedStepper(Stepper):
@@ -84,7 +85,8 @@ class CachedStepper(Stepper):
             self._keep(self.row)
         if not self.network.is_encoder_decoder:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        return self._run(tokens.new_zeros(len(self.mask)).index_put_((self.row,), tokens)[:, None])[self.row]
+        states = self._run(tokens.new_zeros(len(self.mask)).index_put_((self.row,), tokens)[:, None])
+        return states[self.row.to(states.device)]
 
     def _keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
@@ -122,7 +124,7 @@ class BranchStepper(CachedStepper):
         first = _rank(prompt) % self.width == 0
         self._keep(prompt[first])
         self.visible = self.mask.bool()
-        return states[prompt[first]], first.cumsum(0) - 1
+        return states[prompt[first].to(states.device)], first.cumsum(0) - 1
 
     def _extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
         used, row = self.row[parents].unique_consecutive(return_inverse=True)
@@ -141,7 +143,8 @@ class BranchStepper(CachedStepper):
             "position_ids": positions,
             "attention_mask": self.network.additive(visible[:, None]),
         }
-        return self.network(self.skip_head, cache=self.cache, use_cache=True, **inputs)[0][row, slot]
+        states, _ = self.network(self.skip_head, cache=self.cache, use_cache=True, **inputs)
+        return states[row.to(states.device), slot.to(states.device)]
 
 
 class _RoomyLayer(DynamicLayer):

@@ -57,37 +57,62 @@ class Snapshot:
 
 
 class MergedAdapters:
-    """Dense copies of LoRA layers for decoding: one multiplication instead of three, and no drift in the base."""
+    """Dense copies of LoRA layers for decoding: one multiplication instead of three, and no drift in the base.
+
+    Only float32 copies take in their adapters. In half precision, a small update would round away.
+    """
 
     def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._kept: dict[nn.Module, Tensor] = {}
+
+    def layers(self, dtype: torch.dtype | None) -> list[Any]:
+        """Those worth copying, under autocast to `dtype`, with their adapters as they stand."""
         # On a CPU, 4-bit layers would be dequantized at every token. A GPU's memory is worth more than that time.
-        self.layers = [
+        return [
             layer
-            for layer in _plain_lora(model)
-            if (type(layer) is LoraLinear and type(layer.base_layer) in _DENSE)
+            for layer in _plain_lora(self.model)
+            if (type(layer) is LoraLinear and type(layer.base_layer) in _DENSE and _is_float32(layer, dtype))
             or (is_four_bit(layer.base_layer) and layer.base_layer.weight.is_cpu)
         ]
-        self.size = sum(layer.in_features * layer.out_features for layer in self.layers)
-        self._kept: dict[nn.Module, Tensor] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(layer.in_features * layer.out_features for layer in self.layers(None))
 
     @contextmanager
     def applied(self, dtype: torch.dtype | None, keep: bool) -> Iterator[None]:
         """With `keep`, the copies stay at one address between calls, as a CUDA graph needs."""
         forwards = {}
-        for layer in self.layers:
+        for layer in self.layers(dtype):
+            base = layer.base_layer
             if "forward" in vars(layer):  # Bypassed by a snapshot, or hooked by Accelerate.
                 continue
-            weight = _matrix(layer.base_layer)
+            weight = _matrix(base)
+            if not _is_float32(layer, dtype):
+                forwards[base] = partial(_unpacked, weight=weight.to(dtype or base.compute_dtype), bias=base.bias)
+                continue
+            kept = self._kept.get(layer) if keep else None
+            reusable = kept is not None and kept.device == weight.device
+            merged = self._kept[layer].copy_(weight) if reusable else weight.to(torch.float32, copy=True)
             with torch.autocast(weight.device.type, enabled=False):
-                merged = weight.to(torch.float32, copy=True)
                 for a, b, scaling in _factors(layer):
                     merged.addmm_(b.weight.float(), a.weight.float(), alpha=scaling)
-            merged = merged.to(dtype or weight.dtype)
             if keep:
-                merged = self._kept.setdefault(layer, merged).copy_(merged)
-            forwards[layer] = partial(linear, weight=merged, bias=layer.base_layer.bias)
+                self._kept[layer] = merged
+            forwards[layer] = partial(linear, weight=merged, bias=base.bias)
         with _forwards(forwards):
             yield
+
+
+def _is_float32(layer: Any, autocast: torch.dtype | None) -> bool:
+    base = layer.base_layer
+    dtypes = {base.compute_dtype, base.weight.quant_state.dtype} if is_four_bit(base) else {base.weight.dtype}
+    return autocast is None and dtypes == {torch.float32}
+
+
+def _unpacked(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(inputs.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)).to(inputs.dtype)
 
 
 def spread_over_cores(model: nn.Module) -> AbstractContextManager:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from .base import Scorer, suggestion
 from .calling import text_of
 
 
 class Metric(Scorer):
-    """An `evaluate` metric, computed on each completion alone. Loading one runs its code, so it is never saved.
+    """An `evaluate` metric, computed on each completion. Loading one runs its code, so it is never saved.
 
     Args:
         metric: A name or path for `evaluate.load`, or a loaded module.
@@ -35,18 +37,36 @@ class Metric(Scorer):
         self.key, self.references, self.compute_kwargs = key, references, compute_kwargs
 
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
-        if self.references is None:
-            return [self._compute(text_of(completion)) for completion in completions]
-        if self.references not in columns:
+        if self.references is not None and self.references not in columns:
             raise KeyError(f"the dataset has no column {self.references!r}. {suggestion(self.references, columns)}")
-        pairs = zip(completions, columns[self.references], strict=True)
-        return [self._compute(text_of(completion), references=[reference]) for completion, reference in pairs]
+        texts = list(map(text_of, completions))
 
-    def _compute(self, text: str, **references: list) -> Any:
+        def compute(rows: slice) -> Any:
+            references = {} if self.references is None else {"references": list(columns[self.references][rows])}
+            return self._compute(texts[rows], **references)
+
+        def alone(row: int) -> Any:
+            value = compute(slice(row, row + 1))
+            return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+        if len(texts) > 2 and _is_one_number(first := compute(slice(1))):
+            # A metric that lists a value for each text, as those with a model do, takes them all in one call,
+            # unless its values depend on the rest of the batch.
+            values = compute(slice(None))
+            ends = [*first, alone(len(texts) - 1)]
+            if len(values) == len(texts) and np.allclose([values[0], values[-1]], ends, rtol=1e-4):
+                return values
+        return [alone(row) for row in range(len(texts))]
+
+    def _compute(self, texts: list[str], **references: list) -> Any:
         features = self.module.features
         first = next(iter(features[0] if isinstance(features, list) else features))  # "predictions", or "data"
-        result = self.module.compute(**{first: [text]}, **references, **self.compute_kwargs)
+        result = self.module.compute(**{first: texts}, **references, **self.compute_kwargs)
         key = next(iter(result)) if self.key is None and len(result) == 1 else self.key
         if key not in result:
             raise KeyError(f"choose one of the metric's results with key=. {suggestion(key, result)}")
-        return result[key][0] if isinstance(result[key], list) and len(result[key]) == 1 else result[key]
+        return result[key]
+
+
+def _is_one_number(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 1 and isinstance(value[0], float)

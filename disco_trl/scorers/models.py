@@ -26,6 +26,11 @@ def process_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def is_movable(model: torch.nn.Module) -> bool:
+    """Quantized models, and those with a device map, must stay where they were loaded."""
+    return not (getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
+
+
 def embedding_rows(model: Any) -> int:
     """The size of the input table, however an adapter wraps it."""
     layers = model.get_input_embeddings().modules()
@@ -61,7 +66,7 @@ class _SequenceModel(Scorer):
         model, tokenizer = _named(model), _named(tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self._network = load_classifier(model) if isinstance(model, str) else model
-        self._placed = not isinstance(model, str)
+        self._placed = False
         if tokenizer is None:
             tokenizer = tokenizer_source(model if isinstance(model, str) else None, self._network)
         self._tokenizer = AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str) else tokenizer
@@ -74,7 +79,8 @@ class _SequenceModel(Scorer):
     def _logits(self, texts: list[str], columns: Mapping[str, Any], add_special_tokens: bool = True) -> Tensor:
         if not self._placed:
             # Not at construction: a trainer's config must be the first to choose this process's device.
-            self._network.to(process_device())
+            if self._network.device.type == "cpu" and is_movable(self._network):
+                self._network.to(process_device())
             self._placed = True
         network, tokenizer = self._network.eval(), self._tokenizer
         side, tokenizer.truncation_side = tokenizer.truncation_side, "left"

@@ -79,7 +79,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         None, "The first pool for fitting lambda, which grows while it is too thin. Unset: 1,024."
     )
     max_fit_samples: int | None = option(
-        None, "The most draws for a fit. Unset: 131,072 to reach the goals, and 2,097,152 to make them precise."
+        None, "The most draws for a fit. Unset: 131,072 to reach the goals, and 4,194,304 to make them precise."
     )
     eval_samples: int = option(1024, "Samples from the policy in each evaluation; as many come from the base model.")
     log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")

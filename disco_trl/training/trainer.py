@@ -200,6 +200,8 @@ class DistributionalTrainer(PersistentTrainer):
         update = self._open_step.enter_context(self.learner.step(samples, clock, self.optimizer, self._record))
         if update is not None:
             self._optimise(update, clock)
+        else:
+            self.updater.skip()
         return torch.tensor(self._figures["loss"][-1], device=args.device)
 
     def _optimise(self, update: Update, clock: Clock) -> None:

@@ -117,9 +117,9 @@ class ModuleHead(Head):
         self.extra_bias: Tensor | None = getattr(model, "final_logits_bias", None)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = self.module(states).float()
+        logits = self.module(states).to(states.device).float()
         if self.extra_bias is not None:
-            logits = logits + self.extra_bias
+            logits = logits + self.extra_bias.to(logits.device)
         if self.cap is not None:
             return (logits * (self.scale / self.cap)).tanh() * (self.cap / self.temperature)
         return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
