@@ -1,6 +1,6 @@
 """Fit λ so that p ∝ a·b·exp(λ·φ) has the wanted moments, on a pool of weighted samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -93,6 +93,9 @@ def solve(pool: Pool, low: np.ndarray, high: np.ndarray, share: float = 1.0, rid
     """
     if not len(low):
         return Solution(np.zeros(0), np.zeros(0), 0.0, 0.0, True)
+    beyond = np.maximum(low - pool.features.max(0), pool.features.min(0) - high) > 1e-5 * pool.scale
+    if beyond.any() and not ridge:  # The dual has no maximum, and the optimiser would spend its whole budget on it.
+        return replace(solve(pool, low, high, share, ridge=1.0), interior=False)
     centre, scale, merged = pool.features.mean(0), pool.scale, pool.merged()
     standard = Pool((merged.features - centre) / scale, merged.log_weights, merged.prompt)
     sides = np.r_[(low - centre) / scale, -(high - centre) / scale]
