@@ -35,23 +35,34 @@ def make_trainer(model, prompts, samples, all_weights=False, **fields):
     return trainer
 
 
+def _result_file(name):
+    return Path("runs/results", "gpu" * torch.cuda.is_available(), f"{name.replace('/', '_')}.json")
+
+
+def stored(name):
+    """The stored result of `name`, or None."""
+    file = _result_file(name)
+    return json.loads(file.read_text()) if file.exists() else None
+
+
 def kept(name, measure):
     """The stored result of `name`, measured first if there is none. Delete `runs/results` to measure afresh."""
-    file = Path("runs/results", "gpu" * torch.cuda.is_available(), f"{name.replace('/', '_')}.json")
+    file = _result_file(name)
     if not file.exists():
         result = measure()
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(result))
         print(name, result, flush=True)
-    return json.loads(file.read_text())
+    return stored(name)
 
 
 def write_table(page, name, rows):
-    """Print the rows, and put them in a page of the manual after the comment that holds their name."""
+    """Print the rows, and put them in a page of the manual, if one is given, after the comment with their name."""
     cells = [[f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
     table = "".join(f"| {' | '.join(line)} |\n" for line in [list(rows[0]), ["---"] * len(rows[0]), *cells])
-    file = Path("docs", f"{page}.md")
-    file.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda match: match[1] + table, file.read_text()))
+    if page:
+        file = Path("docs", f"{page}.md")
+        file.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda match: match[1] + table, file.read_text()))
     print(table)
 
 

@@ -57,7 +57,7 @@ class Trace(TrainerCallback):
 def run(setup, task, samples, **fields):
     shared = {"max_completion_length": setup["tokens"], "eos_token_id": [], "match_moments": False, "divergence": "js"}
     trainer = make_trainer(setup["model"], [setup["prompt"]], samples, **shared, **setup["tasks"][task], **fields)
-    truth = TargetSamples(trainer.target, base_pool(trainer.target, setup["prompt"], setup["pool"]))
+    truth = TargetSamples(trainer.target, base_pool(trainer.target, [setup["prompt"]], setup["pool"]))
     trace = Trace(trainer, truth)
     trainer.add_callback(trace)
     trainer.train()

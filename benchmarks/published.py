@@ -43,7 +43,7 @@ def run(options, moments, off):
         num_completions_to_print=0,
         **{"constraint_rate": 0.96 if 1 in moments.values() else None, **off},
     )
-    pool = base_pool(trainer.target, PROMPT, options.pool)
+    pool = base_pool(trainer.target, [PROMPT], options.pool)
     trainer.train()
     truth, metrics = TargetSamples(trainer.target, pool), trainer.evaluate()
     return {
