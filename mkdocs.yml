@@ -33,6 +33,7 @@ nav:
       - Troubleshooting: troubleshooting.md
       - Speed: speed.md
       - Benchmarks: benchmarks.md
+      - Learning beside baselines: learning.md
       - Architecture: architecture.md
 hooks: [docs/settings_table.py]
 exclude_docs: |
