@@ -56,6 +56,7 @@ def step_gradients(trainer, samples, steps, learn):
     """Of whole steps that leave the policy where it is. Unless they `learn`, they leave the learner so too."""
     learner, prompts, found = trainer.learner, trainer.policy.encode([""]) * samples, []
     optimizer, state = torch.optim.SGD(trainer.model.parameters(), 0.0), copy.deepcopy(learner.state_dict())
+    learner.estimator._power = lambda *_: 1.0  # Advantages stay in their own units, so that sizes count too.
     for step in range(steps):
         with learner.step(learner.draw(prompts, step), Clock(step, steps), optimizer, lambda figures: None) as update:
             trainer.updater.backward(update, fresh=True)
@@ -65,10 +66,9 @@ def step_gradients(trainer, samples, steps, learn):
     return torch.stack(found)
 
 
-def assert_unbiased_up_to_scale(estimates, exact, precision):
-    found, stderr = estimates.mean(0), (estimates.var(0).sum() / len(estimates)).sqrt()
-    error = found - exact * (found @ exact) / (exact @ exact)
-    assert found @ exact > 0 and error.norm() < 2 * stderr < precision * found.norm()
+def assert_unbiased(estimates, exact):
+    stderr = (estimates.var(0).sum() / len(estimates)).sqrt()
+    assert (estimates.mean(0) - exact).norm() < 2 * stderr < 0.1 * exact.norm()
 
 
 def differentiable(network):
@@ -103,7 +103,7 @@ def test_reverse_kl_is_the_gradient_of_the_rlhf_objective(tmp_path, token_credit
     pi, log_a = differentiable(trainer.model), tiny.log_probs(tiny.model())
     (-(pi * (tiny.count(A) - tiny.count(B) - 2.0 * (pi.log() - log_a))).sum()).backward()
     exact = gradient(trainer.model)
-    assert_unbiased_up_to_scale(step_gradients(trainer, 256, 70, learn=True)[10:], exact, 0.1)
+    assert_unbiased(step_gradients(trainer, 256, 70, learn=True)[10:], exact / trainer.args.beta)
 
 
 def expected_js_surrogate(trainer):
@@ -140,7 +140,7 @@ def test_the_default_js_step_has_its_exact_expected_gradient(tmp_path, monkeypat
     assert trainer.divergence == "js" and trainer.learner.critic.trust.twist == say
     expected_js_surrogate(trainer).backward()
     exact = gradient(trainer.model)
-    assert_unbiased_up_to_scale(step_gradients(trainer, 1024, 12, learn=False), exact, 0.1)
+    assert_unbiased(step_gradients(trainer, 1024, 12, learn=False), exact)
 
 
 @pytest.mark.parametrize("allowed", [torch.ones(len(ALL)), tiny.has(A)], ids=["tilted", "constrained"])
