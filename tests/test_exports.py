@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig, pipeline
 
-from disco_trl import Target, scorers
+from disco_trl import Target, ppo_loop, scorers
 from disco_trl.lm.loading import load_model, load_tokenizer
 from disco_trl.lm.reopening import MismatchError
 
@@ -199,3 +199,16 @@ def test_every_card_is_ours_and_holds_no_local_path(tmp_path, adapter):
     cards = [card.read_text() for card in tmp_path.rglob("README.md")]
     assert len(cards) == 3 and all("Declared target" in card for card in cards)
     assert not [card for card in cards if "private" in card or str(tmp_path.parent) in card]
+
+
+def test_a_loop_style_save_is_checked_and_samples_the_policy(tmp_path):
+    network = tiny.model("llama")
+    network.generation_config.update(do_sample=True, top_k=1)
+    network.save_pretrained(tmp_path / "base")
+    model = ppo_loop.AutoModelForCausalLMWithValueHead.from_pretrained(tmp_path / "base", peft_config=LoraConfig())
+    trainer = ppo_loop.PPOTrainer(ppo_loop.PPOConfig(batch_size=4), model, tokenizer=tiny.tokenizer())
+    trainer.save_pretrained(tmp_path / "good")
+    assert GenerationConfig.from_pretrained(tmp_path / "good").top_k == 0 and model.generation_config.top_k == 1
+    model.pretrained_model.get_output_embeddings().weight.data.mul_(2)
+    with pytest.raises(ValueError, match="does not load as the trained policy"):
+        trainer.save_pretrained(tmp_path / "bad")

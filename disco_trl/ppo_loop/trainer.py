@@ -4,8 +4,10 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import torch
@@ -24,11 +26,15 @@ from ..ebm.target import Target
 from ..learning.assembly import assemble
 from ..learning.records import Clock, Update
 from ..learning.update import Progress, Updater, minibatches
+from ..lm.adapters import save_active
+from ..lm.export import generation_config
 from ..lm.loading import is_movable, load_tokenizer
 from ..lm.model import padded
 from ..lm.prompts import Prompt
+from ..lm.reopening import MismatchError, check_saved
 from ..lm.texts import completion_ids
 from ..training.migration import freeze_lower_layers
+from ..training.publishing import setting
 from ..training.setup import make_trainable, policy_and_reference, precision_of, world_of
 from ..training.sharding import is_sharded
 from .config import PPOConfig
@@ -306,13 +312,32 @@ class PPOTrainer:
         self.accelerator.log(logs, step=self.current_step)
 
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
-        """The policy as a plain model or adapter, with its tokenizer."""
-        self._policy.network.model.save_pretrained(save_directory, **kwargs)
+        """The policy as a plain model or adapter, with its tokenizer, checked against the live one."""
+        network = self._policy.network
+        with self._sampling_settings():
+            network.model.save_pretrained(save_directory, **kwargs)
+            network.base.generation_config.save_pretrained(save_directory)
+        save_active(network.model, Path(save_directory))
         self.tokenizer.save_pretrained(save_directory)
+        if self.accelerator.is_main_process and not is_sharded(self.accelerator):
+            try:
+                check_saved(network, Path(save_directory))
+            except MismatchError as error:
+                raise MismatchError(f"{save_directory} does not load as the trained policy: {error}.") from error
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
+        with TemporaryDirectory() as trial:
+            self.save_pretrained(trial)
         self.tokenizer.push_to_hub(repo_id, **kwargs)
-        return self._policy.network.model.push_to_hub(repo_id, **kwargs)
+        with self._sampling_settings():
+            return self._policy.network.model.push_to_hub(repo_id, **kwargs)
+
+    def _sampling_settings(self) -> AbstractContextManager:
+        """The model's generation config draws from the policy for a while. Lengths are the script's to choose."""
+        base = self._policy.network.base
+        settings = generation_config(self._policy, base.generation_config)
+        settings.max_new_tokens = base.generation_config.max_new_tokens
+        return setting(base, generation_config=settings)
 
     def train(self, *args: object, **kwargs: object) -> None:
         raise TypeError("The loop-style PPOTrainer has step(), not train(). For train(), import from disco_trl.ppo.")
