@@ -165,7 +165,7 @@ class PPOConfig(GDCConfig):
             "policy/approxkl_avg": logs.get("approx_kl", 0.0),
             "policy/clipfrac_avg": logs.get("clip_ratio", 0.0),
             "policy/entropy_avg": logs["entropy"] / logs["length"],
-            "loss/policy_avg": logs["loss"],
+            "loss/policy_avg": logs.get("surrogate_loss", 0.0),
             "val/ratio": logs.get("ratio", 1.0),
             "val/num_eos_tokens": logs["eos_tokens"],
             "episode": episode,

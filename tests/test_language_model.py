@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend
 
 from disco_trl import _trl
-from disco_trl.lm.head import Head
+from disco_trl.lm.heads import Head
 from disco_trl.lm.model import LanguageModel, padded, unpadded
 from disco_trl.lm.network import Shortcuts, ShortcutWarning
 from disco_trl.lm.packing import pack

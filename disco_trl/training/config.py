@@ -73,7 +73,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         "Unset: a fortieth of the way to the target, from 0.02 to 0.15, and up to 3.7 times that with the guide.",
     )
     max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
-    stop_tolerance: float | None = option(None, "Stop once moments are this close and KL to the target has levelled.")
+    stop_tolerance: float | None = option(None, "Stop once each group has moments this close and the loss is level.")
 
     fit_samples: int | None = option(
         None, "The first pool for fitting lambda, which grows while it is too thin. Unset: 1,024."
