@@ -5,13 +5,12 @@ from typing import Any
 from trl.models.utils import add_hooks, remove_hooks
 from trl.trainer.base_config import _BaseConfig as BaseConfig
 from trl.trainer.base_trainer import _BaseTrainer as BaseTrainer
-from trl.trainer.utils import create_model_from_path, get_callable_name, identity
+from trl.trainer.utils import get_callable_name, identity
 
 __all__ = [
     "BaseConfig",
     "BaseTrainer",
     "add_hooks",
-    "create_model_from_path",
     "get_callable_name",
     "identity",
     "remove_hooks",

@@ -16,9 +16,10 @@ from accelerate import Accelerator, dispatch_model  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
 from peft import LoraConfig, get_peft_model  # noqa: E402
 from tiny import HAS, A, B, C, D  # noqa: E402
-from transformers import AutoModelForSequenceClassification  # noqa: E402
+from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig  # noqa: E402
 
 from disco_trl import QRS, Target, audit, ppo, ppo_loop, scorers  # noqa: E402
+from disco_trl.devices import with_defaults  # noqa: E402
 from disco_trl.learning.controllers.guard import Guard  # noqa: E402
 from disco_trl.lm.model import unpadded  # noqa: E402
 from disco_trl.lm.network import ShortcutWarning  # noqa: E402
@@ -288,3 +289,25 @@ def test_a_loaded_scorer_goes_to_the_device():
         expected = judge(torch.tensor([[A, B]])).logits.item()
     assert scorers.RewardModel(judge, tiny.tokenizer())(["a"], [" b"]) == pytest.approx([expected], abs=1e-4)
     assert judge.device == DEVICE
+
+
+def test_a_half_precision_checkpoint_is_widened_only_to_be_trained(tmp_path):
+    small().bfloat16().save_pretrained(tmp_path), tiny.tokenizer().save_pretrained(tmp_path)
+    judge = small(auto=AutoModelForSequenceClassification, num_labels=1).bfloat16()
+    judge.save_pretrained(tmp_path / "judge")
+    base = Target(str(tmp_path), features=HAS).reference.network.base
+    assert (base.dtype, base.device) == (torch.bfloat16, DEVICE)
+    for device, dtype in ((None, torch.bfloat16), ("cpu", torch.float32)):
+        scorer = scorers.RewardModel(tmp_path / "judge", tiny.tokenizer(), device=device)
+        scorer(["a"], [" b"])
+        assert (scorer._network.dtype, scorer._network.device) == (dtype, torch.device(device or DEVICE))
+    for adapter, bf16, dtype in (
+        (True, None, torch.bfloat16),
+        (True, False, torch.float32),
+        (False, None, torch.float32),
+    ):
+        arguments = {"peft_config": LoraConfig(fan_in_fan_out=True) if adapter else None}
+        settings = {"constraints": [HAS["a"]], "use_cpu": False, "bf16": bf16}
+        assert tiny.trainer(tmp_path / "run", str(tmp_path), None, arguments, **settings).model.dtype == dtype
+    options = with_defaults({"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, small().config, False)
+    assert options["dtype"] == options["quantization_config"].bnb_4bit_compute_dtype == torch.bfloat16

@@ -98,4 +98,4 @@ def model(options: Options, name: str | None = None) -> Any:
     if name not in (None, options.model.model_name_or_path):
         settings.pop("revision", None)
     base = options.model.model_name_or_path
-    return load_model(name or base, settings, get_quantization_config(options.model), base)
+    return load_model(name or base, settings, get_quantization_config(options.model), base, frozen=True)

@@ -54,6 +54,11 @@ class JobArguments:
 class ModelArguments(ModelConfig):
     """TRL's, with LoRA on every linear layer by default."""
 
+    dtype: str | None = option(
+        None,
+        "The weights' precision. Unset: float32, but on a GPU a half-precision checkpoint stays so under LoRA.",
+        choices=["auto", "bfloat16", "float16", "float32"],
+    )
     use_peft: bool = option(True, "Tune a LoRA adapter instead of all weights.")
     lora_target_modules: list[str] | None = field(
         default_factory=lambda: ["all-linear"], metadata={"help": "The layers that get LoRA."}

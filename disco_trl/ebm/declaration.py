@@ -38,6 +38,7 @@ def declare(
     reward_funcs: Rewards = None,
     reward_weights: Sequence[float] | None = None,
     reward_processing_classes: TokenizerSource | Sequence[TokenizerSource] = None,
+    token: str | None = None,
 ) -> Declaration:
     for argument, value in (("features", features), ("moments", moments)):
         if not isinstance(value, Mapping | None):
@@ -61,7 +62,7 @@ def declare(
     if moments_by is not None and not isinstance(moments_by, str):
         raise TypeError(f"moments_by is None, 'prompt' or a column name, not {moments_by!r}.")
 
-    rewards = named_rewards(reward_funcs, reward_processing_classes)
+    rewards = named_rewards(reward_funcs, reward_processing_classes, token)
     weights = [1.0] * len(rewards) if reward_weights is None else [float(weight) for weight in reward_weights]
     if len(weights) != len(rewards) or not all(map(math.isfinite, weights)):
         raise ValueError(f"reward_weights={reward_weights} needs one finite number for each of {len(rewards)} rewards.")
@@ -102,7 +103,7 @@ def _add(scorers: dict[str, ScorerFunction], scorer: ScorerFunction, stem: str |
 
 
 def named_rewards(
-    reward_funcs: Rewards, processing_classes: TokenizerSource | Sequence[TokenizerSource]
+    reward_funcs: Rewards, processing_classes: TokenizerSource | Sequence[TokenizerSource], token: str | None = None
 ) -> dict[str, ScorerFunction]:
     if isinstance(reward_funcs, Mapping) and not isinstance(reward_funcs.get("type"), str):
         return {name: _scorer(name, scorer) for name, scorer in reward_funcs.items()}
@@ -115,7 +116,7 @@ def named_rewards(
         function = str(function) if isinstance(function, Path) else function
         if isinstance(function, str) or hasattr(function, "config") and hasattr(function, "forward"):
             path = function if isinstance(function, str) else function.config._name_or_path
-            _add(rewards, RewardModel(function, tokenizer), path.rstrip("/").split("/")[-1])
+            _add(rewards, RewardModel(function, tokenizer, token=token), path.rstrip("/").split("/")[-1])
         else:
             _add(rewards, _scorer("reward", function))
     return rewards

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kinds import Text
+from ..kinds import Fields, Text
 from ..lm.checks import choose_shortcuts
 from ..lm.decoding import Decoded
 from ..lm.kinds import ModelSource
-from ..lm.loading import load_model, load_tokenizer
+from ..lm.loading import load_like, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..scorers.calling import text_of
@@ -83,11 +83,11 @@ def as_sampler(proposal: Sampler | Proposal | ModelSource | None, reference: Lan
     return Sampler(lm, None if proposal.prompt is None else proposal.rewrite)
 
 
-def sibling(model: ModelSource, like: LanguageModel, **checks: Any) -> LanguageModel:
+def sibling(model: ModelSource, like: LanguageModel, init_kwargs: Fields | None = None, **checks: Any) -> LanguageModel:
     """`model` as a distribution over the same completions as `like`."""
     if isinstance(model, LanguageModel):
         return model
-    loaded = load_model(model, base=like.network.base.config._name_or_path)
+    loaded = load_like(model, like.network.model, init_kwargs)
     lm = LanguageModel(
         loaded,
         like.tokenizer,

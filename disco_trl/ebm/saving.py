@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 from ..kinds import Fields, Record, ScorerSpec
 from ..lm.identity import check_identity, identify
 from ..lm.kinds import ModelSource, TokenizerSource
-from ..lm.loading import load_base
+from ..lm.loading import load_base, load_model
 from ..scorers.base import to_dict
 from .fit import FitReport
 from .scorer_places import relocated
@@ -165,6 +165,7 @@ def load(
     tokenizer: TokenizerSource,
     scorers: Mapping[str, ScorerSpec],
     hub_kwargs: Fields,
+    init_kwargs: Fields | None = None,
 ) -> "Target":
     record = read(source, **hub_kwargs)
     run = Path(source).parent if Path(source).is_file() else source
@@ -178,7 +179,9 @@ def load(
     for role in ("features", "reward_funcs"):
         arguments[role] = {name: scorers.get(name, scorer) for name, scorer in arguments[role].items()}
     if model is None:
-        model = load_base(record, source, hub_kwargs)
+        model = load_base(record, source, hub_kwargs, init_kwargs)
+    else:
+        model = load_model(model, init_kwargs, frozen=True)
     optional = {**hub_kwargs, "_raise_exceptions_for_missing_entries": False}
     if tokenizer is None and cached_file(str(run), "tokenizer_config.json", **optional):
         tokenizer = AutoTokenizer.from_pretrained(run, **{"trust_remote_code": False, **hub_kwargs})

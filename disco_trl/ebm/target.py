@@ -49,6 +49,8 @@ class Target:
         eos_token_id: Tokens that end a completion. None means the model's; `[]` means none.
         max_prompt_length: If set, longer prompts keep their last tokens.
         chat_template_kwargs: Passed to the chat template.
+        model_init_kwargs: For `from_pretrained`, when `model` is a name: `dtype`, `quantization_config`, `device_map`,
+            `revision`, `token` and so on. Proposals and audited models that are given by name inherit them.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Target:
         eos_token_id: int | Sequence[int] | None = None,
         max_prompt_length: int | None = None,
         chat_template_kwargs: Fields | None = None,
+        model_init_kwargs: Fields | None = None,
     ) -> None:
         if not 0 < beta < math.inf:
             raise ValueError(f"beta={beta} must be positive: otherwise a·exp(r/β) is not a distribution.")
@@ -81,10 +84,11 @@ class Target:
             reward_funcs,
             reward_weights,
             reward_processing_classes,
+            (model_init_kwargs or {}).get("token"),
         )
         self.beta = beta
         if not isinstance(model, LanguageModel):
-            model = load_model(model)
+            model = load_model(model, model_init_kwargs, frozen=True)
             model = LanguageModel(
                 model,
                 load_tokenizer(processing_class, model),
@@ -183,6 +187,7 @@ class Target:
         model: ModelSource | None = None,
         processing_class: TokenizerSource = None,
         scorers: Mapping[str, ScorerSpec] | None = None,
+        model_init_kwargs: Fields | None = None,
         **hub_kwargs: object,
     ) -> "Target":
         """Load a saved target. No code in it is ever run.
@@ -192,9 +197,10 @@ class Target:
             model: The base model, if it cannot be loaded by its recorded name. It is checked against the record.
             processing_class: Its tokenizer.
             scorers: By name, the scorers that could not be saved: your own functions and `evaluate` metrics.
-            **hub_kwargs: `revision`, `token` and the like, for the repository.
+            model_init_kwargs: For loading the base model, such as its `dtype`.
+            **hub_kwargs: `revision`, `token` and the like, for the repository. The token serves the base model too.
         """
-        return saving.load(cls, name_or_folder, model, processing_class, scorers or {}, hub_kwargs)
+        return saving.load(cls, name_or_folder, model, processing_class, scorers or {}, hub_kwargs, model_init_kwargs)
 
     @property
     def steered(self) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
+from ..devices import gpu_module
 from .agreement import Agreement, gap, rounding_noise, tolerance
 from .decoding import Decoded
-from .device import gpu_module
 from .heads import ModuleHead
 from .model import LanguageModel
 from .network import Network, Shortcuts, ShortcutWarning

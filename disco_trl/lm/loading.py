@@ -1,34 +1,48 @@
 """Load models and tokenizers, and remove what would make their scores random or batch-dependent."""
 
 import copy
-import importlib.util
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import transformers
 from peft import PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.activations import NewGELUActivation
-from transformers.quantizers import AutoQuantizationConfig
 
-from .._trl import create_model_from_path
-from ..scorers.models import is_movable as is_movable
-from ..scorers.models import process_device
+from ..devices import process_device, with_defaults
 from .adapters import SavedAdapter
 from .identity import is_base_of
 from .places import absolute, is_local, nearby
 
 _TARGET = "target.json"
+# These formats pass no gradient, so such checkpoints are dequantized.
+_FOR_SERVING = {"mxfp4": transformers.Mxfp4Config} | dict.fromkeys(("fp8", "mxfp8"), transformers.FineGrainedFP8Config)
+_ACCESS = ("token", "cache_dir", "local_files_only")
+# These describe the machine and the user. The others, such as a revision or trust in code, are for one repository.
+_SHARED = (*_ACCESS, "dtype", "torch_dtype", "quantization_config", "device_map", "max_memory", "attn_implementation")
+# What each model was loaded with. A token is kept off the model, which may be pickled.
+_LOADED_WITH: WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def load_model(
-    model: Any, init_kwargs: Mapping[str, Any] | None = None, quantization_config: Any = None, base: str | None = None
+    model: Any,
+    init_kwargs: Mapping[str, Any] | None = None,
+    quantization_config: Any = None,
+    base: str | None = None,
+    frozen: bool = False,
 ) -> Any:
-    """A model or saved adapter from a name or folder, in float32 unless `init_kwargs` has a `dtype`.
+    """A model or saved adapter from a name or folder.
 
-    `base` is where an adapter's base may be now, if it has moved.
+    Args:
+        model: A loaded model is returned as it is.
+        init_kwargs: For `from_pretrained`. See `with_defaults`.
+        quantization_config: A config, or its plain data.
+        base: Where an adapter's base may be now, if it has moved.
+        frozen: The checkpoint's own weights will not be trained.
     """
     if not isinstance(model, str | Path):
         if quantization_config is not None or init_kwargs:
@@ -36,12 +50,7 @@ def load_model(
         return model
     name, kwargs = absolute(model), dict(init_kwargs or {})
     if quantization_config is not None:
-        if importlib.util.find_spec("bitsandbytes") is None:
-            raise ImportError("Quantized models need the `quantization` extra: pip install bitsandbytes")
-        as_data = isinstance(quantization_config, Mapping)
-        kwargs["quantization_config"] = (
-            AutoQuantizationConfig.from_dict(dict(quantization_config)) if as_data else quantization_config
-        )
+        kwargs["quantization_config"] = quantization_config
     hub = _hub_options(kwargs)
     if (saved := SavedAdapter.find(name, hub)) is not None:
         if not Path(name, "config.json").is_file():
@@ -52,16 +61,49 @@ def load_model(
                 "Remove adapter_config.json to use the weights, or config.json to use the adapter."
             )
     config = AutoConfig.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code", False), **hub)
-    quantized = kwargs.get("quantization_config") is not None
-    kwargs.setdefault("device_map", {"": process_device()} if quantized else None)
-    loaded = create_model_from_path(name, AutoModelForSeq2SeqLM if config.is_encoder_decoder else None, **kwargs)
+    method = config.to_dict().get("quantization_config", {}).get("quant_method")
+    if method in _FOR_SERVING and kwargs.get("quantization_config") is None:
+        options = with_defaults(
+            {**kwargs, "quantization_config": _FOR_SERVING[method](dequantize=True)}, config, frozen
+        )
+    else:
+        options = with_defaults(kwargs, config, frozen)
+    loaded = _architecture(config).from_pretrained(name, **options)
     loaded.loaded_revision = kwargs.get("revision")  # transformers keeps no record of it.
-    return loaded if kwargs["device_map"] or is_partitioned(loaded) else loaded.to(process_device())
+    _LOADED_WITH[loaded] = kwargs
+    return loaded if options["device_map"] or is_partitioned(loaded) else loaded.to(process_device())
+
+
+def _architecture(config: transformers.PretrainedConfig) -> Any:
+    """As TRL chooses it. Its own loader reads the config without the token, the cache or the subfolder."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or ())
+    general = transformers.AutoModelForImageTextToText if remote else transformers.AutoModelForCausalLM
+    return getattr(transformers, config.architectures[0], general) if config.architectures else general
+
+
+def load_like(model: Any, like: Any, init_kwargs: Mapping[str, Any] | None = None) -> Any:
+    """A model that will not be trained. A name is loaded with the options that `like` was, and then `init_kwargs`."""
+    if not isinstance(model, str | Path):
+        return model
+    name, given = like.config._name_or_path, _loaded_with(like)
+    same = absolute(model) == absolute(name)
+    options = {key: value for key, value in given.items() if same or key in _SHARED}
+    return load_model(model, {**options, **(init_kwargs or {})}, base=name, frozen=True)
+
+
+def access_of(model: Any) -> dict[str, Any]:
+    """The token and cache that `model` was loaded with."""
+    return {key: value for key, value in _loaded_with(model).items() if key in _ACCESS}
+
+
+def _loaded_with(model: Any) -> dict[str, Any]:
+    return _LOADED_WITH.get(model.get_base_model() if isinstance(model, PeftModel) else model, {})
 
 
 def _hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("revision", "token", "subfolder", "cache_dir", "local_files_only")
-    return {key: kwargs[key] for key in names if kwargs.get(key)}
+    return {key: kwargs[key] for key in ("revision", "subfolder", *_ACCESS) if kwargs.get(key)}
 
 
 def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | None) -> Any:
@@ -85,7 +127,7 @@ def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | No
 
     def load(place: str) -> Any:
         revision = saved.revision if place == recorded else None
-        return saved.resized(load_model(place, {**kwargs, "revision": revision, "subfolder": ""}))
+        return saved.resized(load_model(place, {**kwargs, "revision": revision, "subfolder": ""}, frozen=True))
 
     base, failure = None, None
     for place in places:
@@ -135,7 +177,12 @@ def _places(name: str, run: str | Path) -> list[str]:
     return [*nearby(name, run), absolute(name)]
 
 
-def load_base(saved: Mapping[str, Any], source: str | Path, hub_kwargs: Mapping[str, Any]) -> Any:
+def load_base(
+    saved: Mapping[str, Any],
+    source: str | Path,
+    hub_kwargs: Mapping[str, Any],
+    init_kwargs: Mapping[str, Any] | None = None,
+) -> Any:
     """The base model of the saved target in `source`, with any tokens that were added to it before training."""
     record = saved["base_model"]
     if not record["name"]:
@@ -143,9 +190,11 @@ def load_base(saved: Mapping[str, Any], source: str | Path, hub_kwargs: Mapping[
     run = Path(source).parent if Path(source).is_file() else source
     adapter = SavedAdapter.find(absolute(run), _hub_options(hub_kwargs))
     places = [record["name"]] if record["revision"] else _existing(_places(record["name"], run))
+    options = {key: hub_kwargs[key] for key in _ACCESS if key in hub_kwargs}
+    options |= {"revision": record["revision"], "quantization_config": record["quantization"], **(init_kwargs or {})}
     for place in places:
         try:
-            model = load_model(place, {"revision": record["revision"]}, record["quantization"])
+            model = load_model(place, options, frozen=True)
         except OSError as error:
             raise FileNotFoundError(f"{error}\nIf the target's base model has moved, pass it as model=.") from error
         model = adapter.resized(model) if adapter else model
@@ -156,16 +205,19 @@ def load_base(saved: Mapping[str, Any], source: str | Path, hub_kwargs: Mapping[
 
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     """None means the one that was saved with the model: with its adapter if there is one, or else with its base."""
+    options = access_of(model)
     if tokenizer is None:
+        if _loaded_with(model).get("trust_remote_code"):
+            options["trust_remote_code"] = True
         own = model.config._name_or_path, getattr(model, "loaded_revision", None)
         name, revision = getattr(model, "loaded_tokenizer", own)
         if not name:
             raise ValueError("The model has no name to load a tokenizer from. Pass the tokenizer too.")
-        loaded = AutoTokenizer.from_pretrained(name, revision=revision)
+        loaded = AutoTokenizer.from_pretrained(name, revision=revision, **options)
         loaded.chat_template = getattr(model, "loaded_template", loaded.chat_template)
         return loaded
     if isinstance(tokenizer, str | Path):
-        return AutoTokenizer.from_pretrained(tokenizer)
+        return AutoTokenizer.from_pretrained(tokenizer, **options)
     inner = getattr(tokenizer, "tokenizer", tokenizer)
     if inner is not tokenizer and getattr(tokenizer, "chat_template", None):  # A processor keeps its own.
         inner = copy.copy(inner)

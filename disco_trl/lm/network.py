@@ -12,8 +12,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
+from ..devices import gpu_module
 from ..scorers.models import embedding_rows
-from .device import gpu_module
 from .prompts import Ids
 from .weights import is_four_bit
 

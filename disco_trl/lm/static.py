@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
-from .device import gpu_module
+from ..devices import gpu_module
 from .network import Network, ShortcutWarning
 from .prompts import Ids
 from .steppers import CachedStepper, Step

@@ -1,13 +1,14 @@
 """Measure any model, or several side by side."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..ebm.population import Population
 from ..ebm.proposal import sibling
 from ..ebm.tables import Table
 from ..ebm.target import Target
-from ..kinds import Prompts, ScorerSpec
+from ..kinds import Fields, Prompts, ScorerSpec
 from ..lm.kinds import ModelSource
 from .census import Census
 from .evaluation import Evaluation
@@ -24,6 +25,7 @@ def audit(
     max_samples: int | None = None,
     tolerance: float | None = None,
     seed: int = 0,
+    model_init_kwargs: Fields | None = None,
     **settings: Any,
 ) -> Table:
     """Each feature's moment with its 95% interval. Given a target, also KL(p‖π), KL(π‖a), TVD and ESS.
@@ -38,6 +40,7 @@ def audit(
         max_samples: Where that stops. None means 16 times `num_samples`, or 4 times for each group.
         tolerance: How far from a goal its whole interval may be. None means a tenth of the feature's deviation.
         seed: Fixes the samples.
+        model_init_kwargs: For `from_pretrained`, for each model that is a name. They add to a target's own.
         **settings: Without a target, any other arguments of `Target`: `moments` to check, `max_completion_length`,
             `temperature`, `processing_class` and so on.
 
@@ -52,7 +55,7 @@ def audit(
     if num_samples < 2:
         raise ValueError(f"num_samples={num_samples} is too few for an interval.")
     declared = {"features": features, "moments_by": group_by, **settings}
-    found = _evaluations(_labelled(models), target, declared, prompts, num_samples, seed)
+    found = _evaluations(_labelled(models), target, declared, prompts, num_samples, seed, model_init_kwargs)
     return Table(
         {"model": label, **row}
         for label, evaluation in found
@@ -61,12 +64,18 @@ def audit(
 
 
 def _evaluations(
-    models: Mapping[str, ModelSource], target: Target | None, declared: dict, prompts: Prompts, samples: int, seed: int
+    models: Mapping[str, ModelSource],
+    target: Target | None,
+    declared: dict,
+    prompts: Prompts,
+    samples: int,
+    seed: int,
+    init_kwargs: Fields | None,
 ) -> Iterator[tuple[str, Evaluation]]:
     """One model is loaded at a time."""
     if target is None:
         for label, model in models.items():
-            own = Target(model, **declared)
+            own = Target(model, model_init_kwargs=init_kwargs if isinstance(model, str | Path) else None, **declared)
             yield (
                 label,
                 Evaluation.of(own, Census.take(Population.of(own, prompts, seed), own.reference, samples, seed)),
@@ -76,7 +85,7 @@ def _evaluations(
     population = Population.of(target, prompts, seed)
     base = Census.take(population, target.reference, samples, seed, "base")
     for label, model in models.items():
-        census = Census.take(population, sibling(model, target.reference), samples, seed, "policy")
+        census = Census.take(population, sibling(model, target.reference, init_kwargs), samples, seed, "policy")
         yield label, Evaluation.against(target, census, base)
 
 

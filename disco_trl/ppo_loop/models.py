@@ -57,7 +57,7 @@ class _WithValueHead(nn.Module):
             )
         model = pretrained_model_name_or_path
         if isinstance(model, str | Path):
-            model = load_model(model, *_translated(kwargs))
+            model = load_model(model, *_translated(kwargs), frozen=peft_config is not None)
         model = unwrapped(model)
         if peft_config is not None and not hasattr(model, "peft_config"):
             model = add_adapter(model, peft_config)

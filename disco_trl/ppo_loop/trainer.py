@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from ..critics.base import Rollout
+from ..devices import is_movable
 from ..ebm.records import Scored, total
 from ..ebm.target import Target
 from ..learning.assembly import assemble
@@ -28,7 +29,7 @@ from ..learning.records import Clock, Update
 from ..learning.update import Progress, Updater, minibatches
 from ..lm.adapters import save_active
 from ..lm.export import generation_config
-from ..lm.loading import is_movable, load_tokenizer
+from ..lm.loading import load_tokenizer
 from ..lm.model import padded
 from ..lm.prompts import Prompt
 from ..lm.reopening import MismatchError, check_saved

@@ -1,15 +1,16 @@
 """Scorers that run a sequence-classification model."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
+from ..devices import is_movable, process_device
 from .base import Scorer, prompt_texts, suggestion
 from .calling import text_of
 from .loading import load_classifier, tokenizer_source
@@ -17,18 +18,8 @@ from .templates import rendered, whole_chat
 
 _TOKENS_PER_BATCH = 4096
 _POLICY_ONLY = ("chat_template", "add_generation_prompt", "continue_final_message")
-
-
-def process_device() -> torch.device:
-    """This process's device. Creating Accelerate's state here would fix it before a trainer's config can."""
-    if PartialState._shared_state:
-        return PartialState().device
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def is_movable(model: torch.nn.Module) -> bool:
-    """Quantized models, and those with a device map, must stay where they were loaded."""
-    return not (getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
+# These change the scores, so a saved target keeps them. It keeps no token or device.
+_SAVED_OPTIONS = ("revision", "dtype", "quantization_config")
 
 
 def embedding_rows(model: Any) -> int:
@@ -62,26 +53,62 @@ def _named(source: Any) -> Any:
 class _SequenceModel(Scorer):
     """Reads text with its own tokenizer. Text that overflows its window loses its start, with a warning."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        revision: str | None,
+        dtype: torch.dtype | str | None,
+        quantization_config: BitsAndBytesConfig | Mapping[str, Any] | None,
+        device: torch.device | str | None,
+        token: str | None,
+    ) -> None:
         model, tokenizer = _named(model), _named(tokenizer)
-        self.model, self.tokenizer = model, tokenizer
-        self._network = load_classifier(model) if isinstance(model, str) else model
+        self.model, self.tokenizer, self._device = model, tokenizer, device
+        bits: BitsAndBytesConfig | None = quantization_config
+        if isinstance(quantization_config, Mapping):  # Perhaps from a saved target, so it may name no other method.
+            bits = BitsAndBytesConfig.from_dict(dict(quantization_config))
+        self.revision = revision
+        self.dtype = dtype and str(dtype).removeprefix("torch.")
+        self.quantization_config = None if bits is None else bits.to_dict()
+        hub = {"revision": revision, "token": token}
+        if isinstance(model, str):
+            options = {"dtype": self.dtype, "quantization_config": bits, "device_map": device}
+            self._network = load_classifier(model, hub, options)
+        elif given := [name for name in _SAVED_OPTIONS if getattr(self, name)]:
+            raise ValueError(f"{given[0]} applies to a model name, not to a loaded model.")
+        else:
+            self._network = model
         self._placed = False
         if tokenizer is None:
-            tokenizer = tokenizer_source(model if isinstance(model, str) else None, self._network)
-        self._tokenizer = AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str) else tokenizer
+            tokenizer = tokenizer_source(model if isinstance(model, str) else None, self._network, hub)
+        if isinstance(tokenizer, str):
+            tokenizer = AutoTokenizer.from_pretrained(
+                tokenizer, token=token, revision=revision if tokenizer == model else None
+            )
+        self._tokenizer = tokenizer
         config = self._network.config
         self._window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
 
     def to_dict(self) -> dict[str, Any] | None:
-        return super().to_dict() if isinstance(self.model, str) and isinstance(self.tokenizer, str | None) else None
+        if not (self.kind and isinstance(self.model, str) and isinstance(self.tokenizer, str | None)):
+            return None
+        unsaved = {"device", "token", *(name for name in _SAVED_OPTIONS if getattr(self, name) is None)}
+        names = [name for name in inspect.signature(type(self)).parameters if name not in unsaved]
+        return {"type": self.kind, **{name: getattr(self, name) for name in names}}
+
+    def _place(self) -> None:
+        """Not at construction: a trainer's config must be the first to choose this process's device."""
+        network = self._network
+        if is_movable(network) and (self._device is not None or network.device.type == "cpu"):
+            network.to(self._device or process_device())
+            if network.device.type == "cpu" and isinstance(self.model, str) and self.dtype is None:
+                network.float()
+        self._placed = True
 
     def _logits(self, texts: list[str], columns: Mapping[str, Any], add_special_tokens: bool = True) -> Tensor:
         if not self._placed:
-            # Not at construction: a trainer's config must be the first to choose this process's device.
-            if self._network.device.type == "cpu" and is_movable(self._network):
-                self._network.to(process_device())
-            self._placed = True
+            self._place()
         network, tokenizer = self._network.eval(), self._tokenizer
         side, tokenizer.truncation_side = tokenizer.truncation_side, "left"
         try:
@@ -115,6 +142,11 @@ class Classifier(_SequenceModel):
         with_prompt: Classify the prompt followed by the completion.
         logit: Return the label's raw logit, as PPO's sentiment examples do.
         tokenizer: The classifier's tokenizer, if it is not stored with the model.
+        revision: Of the model's repository.
+        dtype: None means float32, or on a GPU the checkpoint's own.
+        quantization_config: A `BitsAndBytesConfig`, or its plain data.
+        device: None means this process's, unless the model is already on a GPU.
+        token: For the Hub. It is never saved.
     """
 
     kind = "classifier"
@@ -127,8 +159,14 @@ class Classifier(_SequenceModel):
         with_prompt: bool = False,
         logit: bool = False,
         tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        quantization_config: BitsAndBytesConfig | Mapping[str, Any] | None = None,
+        device: torch.device | str | None = None,
+        token: str | None = None,
     ) -> None:
-        super().__init__(model, tokenizer)
+        super().__init__(model, tokenizer, revision, dtype, quantization_config, device, token)
         self.label, self.threshold, self.with_prompt, self.logit = label, threshold, with_prompt, logit
         labels = {name.casefold(): int(index) for index, name in self._network.config.id2label.items()}
         if str(label).casefold() not in labels:
@@ -148,12 +186,22 @@ class Classifier(_SequenceModel):
 
 
 class RewardModel(_SequenceModel):
-    """A one-output model's score of the prompt and completion, as in TRL's `reward_funcs`."""
+    """A one-output model's score of the prompt and completion, as in TRL's `reward_funcs`. Loads as `Classifier`."""
 
     kind = "reward_model"
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        super().__init__(model, tokenizer)
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        quantization_config: BitsAndBytesConfig | Mapping[str, Any] | None = None,
+        device: torch.device | str | None = None,
+        token: str | None = None,
+    ) -> None:
+        super().__init__(model, tokenizer, revision, dtype, quantization_config, device, token)
         if self._network.config.num_labels != 1:
             raise ValueError(
                 f"A reward model has one output, but this one has {list(self._network.config.id2label.values())}. "

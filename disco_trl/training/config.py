@@ -84,7 +84,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     eval_samples: int = option(1024, "Samples from the policy in each evaluation; as many come from the base model.")
     log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")
     num_completions_to_print: int = option(4, "How many samples to print.")
-    model_init_kwargs: dict | str | None = option(None, "Passed to from_pretrained when the model is a name.")
+    model_init_kwargs: dict | str | None = option(None, "For from_pretrained, when the model is a name.")
     chunk_tokens: int | None = option(
         None, "The most tokens in one forward pass. Unset: derived from the model's size."
     )

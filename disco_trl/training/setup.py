@@ -4,18 +4,20 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftMixedModel, XLoraConfig
 from transformers import set_seed
 
+from ..devices import is_movable
 from ..ebm.declaration import named_rewards
 from ..ebm.proposal import sibling
 from ..ebm.target import Target
 from ..lm.checks import Precision, check_adapters, choose_shortcuts
 from ..lm.identity import identify
-from ..lm.loading import add_adapter, is_movable, load_model, load_tokenizer
+from ..lm.loading import access_of, add_adapter, load_like, load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.weights import OtherAdapter
 from ..lm.world import World
@@ -49,7 +51,11 @@ def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, q
     if hasattr(model, "v_head"):
         raise TypeError("Value-head models belong to loop-style scripts, which import from disco_trl.ppo_loop.")
     set_seed(args.seed)  # Adapters start at random, and a resumed run must rebuild the same reference.
-    model = load_model(model, args.model_init_kwargs, quantization)  # type: ignore[arg-type]
+    options: Any = args.model_init_kwargs or {}
+    in_float32 = not (args.auto_precision or args.bf16 or args.fp16)
+    if in_float32 and isinstance(model, str | Path) and not options.keys() & {"dtype", "torch_dtype"}:
+        options = {**options, "dtype": torch.float32}
+    model = load_model(model, options, quantization, frozen=peft_config is not None)
     model = getattr(model, "_orig_mod", model)  # `torch.compile`'s wrapper would rename every saved weight.
     tokenizer = load_tokenizer(tokenizer, model)
     if peft_config is not None:
@@ -118,7 +124,7 @@ def policy_and_reference(
             reference = policy.variant(weights=OtherAdapter(model, ref_adapter)) if ref_adapter else policy.frozen()
             identify(reference)
             return policy, reference
-    ref_model = load_model(ref_model)
+    ref_model = load_like(ref_model, model, {"dtype": policy.network.base.dtype})
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     if any(id(parameter) in trained for parameter in ref_model.parameters()):
         raise ValueError("ref_model shares trainable weights with the model, so it would move with it. Pass None.")
@@ -135,7 +141,7 @@ def build_target(
     trainer: Any, ref_model: Any, reward_funcs: Any, reward_tokenizers: Any, reward_model: Any
 ) -> tuple[LanguageModel, Target]:
     args, tokenizer, dataset = trainer.args, trainer.processing_class, trainer.train_dataset
-    rewards = named_rewards(reward_funcs, reward_tokenizers)
+    rewards = named_rewards(reward_funcs, reward_tokenizers, access_of(trainer.model).get("token"))
     weights = list(args.reward_weights or [1.0] * len(rewards))
     added = args.resolve(tokenizer, len(dataset) if hasattr(dataset, "__len__") else None)
     args.configure(trainer.callback_handler.callbacks)
