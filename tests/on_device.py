@@ -1,7 +1,9 @@
 """The paths that only a GPU takes, against the CPU. `test_device.py` runs this, since the stand-in needs a process."""
 
 import copy
+import gc
 import os
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -311,3 +313,55 @@ def test_a_half_precision_checkpoint_is_widened_only_to_be_trained(tmp_path):
         assert tiny.trainer(tmp_path / "run", str(tmp_path), None, arguments, **settings).model.dtype == dtype
     options = with_defaults({"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, small().config, False)
     assert options["dtype"] == options["quantization_config"].bnb_4bit_compute_dtype == torch.bfloat16
+
+
+@counted
+@pytest.mark.parametrize(("weights", "precision"), [("all weights", None), ("lora", torch.bfloat16)])
+def test_the_planners_arithmetic_bounds_what_is_allocated(weights, precision):
+    network = tiny.model("llama", vocab_size=300, num_hidden_layers=4)
+    network.set_attn_implementation("eager")
+    network = get_peft_model(network, LoraConfig(r=2, target_modules="all-linear")) if weights == "lora" else network
+    lm = tiny.language_model(network.to(DEVICE), 4, precision, stop_ids=())
+    prompts, sizes = [(first, *[A] * 27) for first in range(32)], lm.memory.sizes
+    drawn = draw(lm, prompts)
+
+    def backward():
+        with lm.differentiable():
+            (chunk,) = lm.chunks(prompts, drawn.ids, drawn.lengths, backward=True)
+            lm.differentiate(chunk, drawn.ids, None, None)[0].sum().backward()
+
+    def peak(work):
+        lm.plan()
+        before = GPU.memory_allocated()
+        with second_device.counting() as counts:
+            work()
+        return counts.peak - before
+
+    found = {"decoding": peak(lambda: lm.decode(prompts, lm.uniforms(32))) / (32 * sizes.row(28, 32, 1))}
+    found["scoring"] = peak(lambda: lm.score(prompts, drawn.ids, drawn.lengths)) / lm.pass_bytes(prompts, drawn.ids)
+    found["backward"] = peak(backward) / lm.pass_bytes(prompts, drawn.ids, backward=True)
+    lm.network.enable_checkpointing()
+    found["checkpointed"] = peak(backward) / (32 * 32 * (sizes.token(32, True, True) + sizes.logits))
+    assert all(0.3 < share <= 1 for share in found.values()), found
+
+
+@counted
+def test_a_short_device_is_planned_for_and_one_that_runs_out_is_retried(tmp_path, monkeypatch):
+    def run():
+        settings = {"max_steps": 1, "max_completion_length": 6, "warm_start": False, "moments": None, "features": None}
+        return train(
+            tmp_path, with_lora(small()), **settings, constraints=[HAS["b"]], fit_samples=32, max_fit_samples=32
+        )
+
+    expected = run().model
+    gc.collect()
+    with second_device.limited(1_000_000), warnings.catch_warnings():
+        warnings.filterwarnings("error", "The device ran out")
+        planned = run()
+    plan = planned.memory_plan()
+    assert plan["samples_decoded_at_once"] < 32 and plan["tokens_per_backward_pass"] < 32
+    monkeypatch.setattr(GPU, "mem_get_info", lambda device: (80 << 30,) * 2)
+    gc.collect()
+    with second_device.limited(1_000_000), pytest.warns(UserWarning, match="ran out of memory"):
+        retried = run()
+    assert max(distance(found.model, expected) for found in (planned, retried)) < 0.01 * distance(small(), expected)

@@ -19,7 +19,7 @@ TOKEN = "hf_dummy_token"
 
 @pytest.fixture
 def folders(tmp_path):
-    judge = tiny.model(auto=AutoModelForSequenceClassification, num_labels=1, pad_token_id=0)
+    judge = tiny.model(auto=AutoModelForSequenceClassification, num_labels=1, pad_token_id=0, n_embd=64)
     for name, network in (("base", tiny.model()), ("other", tiny.model(seed=1)), ("judge", judge)):
         network.save_pretrained(tmp_path / name), tiny.tokenizer().save_pretrained(tmp_path / name)
     return [str(tmp_path / name) for name in ("base", "other", "judge")]

@@ -36,7 +36,7 @@ def train(options: Options) -> int:
         quantization_config=get_quantization_config(options.model),
     )
     if job.dry_run:
-        emit(options, _plan(trainer))
+        emit(options, _plan(trainer) | trainer.memory_plan())
         return 0
     trainer.output.overwrite = job.overwrite
     trainer.add_callback(_ShowPlan(trainer))

@@ -56,8 +56,21 @@ class Updater:
             fresh: The weights are those that gave `batch.log_pi`.
             samples: The number to average over, if processes hold unequal shares.
         """
+        policy = self.policy
+        # A retry starts from no gradient, and other processes would not take part in it.
+        alone = self.accelerator.distributed_type == "NO"
+        if not alone or any(weight.grad is not None for weight in self.model.parameters()):
+            return self._backward(batch, fresh, samples)
+
+        def work() -> Progress:
+            self.model.zero_grad()
+            return self._backward(batch, fresh, samples)
+
+        return policy.memory.retrying(work, policy.pass_bytes(*batch.sequences[:2], backward=True))
+
+    def _backward(self, batch: Update, fresh: bool, samples: float | None) -> Progress:
         policy, accelerator = self.policy, self.accelerator
-        chunks = policy.chunks(*batch.sequences, self.chunk_samples)
+        chunks = policy.chunks(*batch.sequences, self.chunk_samples, backward=True)
         # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
         passes = max(policy.world.gather(lambda: len(chunks)))
         known = (batch.log_pi, batch.slopes if batch.slopes.shape[2] else None) if fresh else None

@@ -37,6 +37,7 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
     """
     network, probe, chosen = lm.network, _Probe(lm), Shortcuts()
     gpu = gpu_module(network.device)
+    lm.plan()
 
     def attempt(error: Callable[[Shortcuts], float], limit: float | None = None, **change: Any) -> None:
         nonlocal chosen
@@ -70,7 +71,7 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
         attempt(probe.branching_error, branch=True)
     if not sharded and network.device.type == "cpu" and torch.get_num_threads() > 1:
         attempt(probe.decoding_error, spread=True)
-    if not sharded and 0 < lm.merged_bytes <= network.memory_budget * 2:
+    if not sharded and 0 < lm.merged_bytes <= lm.memory.spare * 2:
         attempt(probe.decoding_error, merge=True)
     if precision != "auto":
         chosen = replace(chosen, autocast=precision)
@@ -84,6 +85,8 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
     lm.exact = network.computes_in_float32 and chosen.autocast is None
     lm.agreement = Agreement(probe.noise)
     lm.use(chosen)
+    probe.lm._static.release()
+    lm.plan()
 
 
 def check_adapters(network: Network) -> None:

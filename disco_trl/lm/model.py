@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from hashlib import blake2b
 from typing import Any
 
@@ -17,6 +17,7 @@ from .decoding import Decoded, decode
 from .heads import Head, head_of
 from .heads.linear import with_slopes
 from .loading import make_exact
+from .memory import Memory
 from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder, Reading, encoder_of
 from .scoring import Chunk, chunk_states, plan_chunks
@@ -37,7 +38,7 @@ class LanguageModel:
         stop_ids: Tokens that end a completion. None means every end-of-sequence id of the model and tokenizer.
         max_prompt_length: If set, longer prompts keep their last tokens.
         chat_template_kwargs: Passed to the chat template.
-        chunk_tokens: The most tokens in one forward pass. None derives it from the model's size.
+        chunk_tokens: The most tokens in one forward pass. None derives it from the memory that is free.
         chunk_samples: The most samples decoded at once. None derives it likewise.
     """
 
@@ -76,6 +77,7 @@ class LanguageModel:
         # Keeps checking the shortcuts, once they have been chosen.
         self.agreement: Agreement | None = None
         self.identity: dict[str, Any] | None = None
+        self.memory = Memory(self.network)
         self._merged = MergedAdapters(model)
         # The processes that each hold this model, and share its work.
         self.world = World()
@@ -85,6 +87,22 @@ class LanguageModel:
         self.shortcuts = shortcuts
         self.head = head_of(self.network.base, self.temperature) if shortcuts.head else Head(self.temperature)
         self._static = StaticStepper(self.network, shortcuts.head)
+
+    def plan(self, trained_copies: int = 0) -> None:
+        """Size chunks by the memory that is free now, less this many copies of the trainable weights."""
+        StaticStepper.release_all()
+        self.memory.plan(self.shortcuts.autocast, trained_copies)
+
+    def describe_plan(self, prompt: int, each: int) -> dict[str, float | bool]:
+        """What it does at once, for prompts of this length with `each` samples apiece."""
+        width, free = prompt + self.max_new_tokens, self.memory.free
+        return {
+            **({} if free is None else {"free_gib": round(free / 2**30, 1)}),
+            "samples_decoded_at_once": self._stepper(prompt, each)[1],
+            "tokens_per_scoring_pass": self._max_tokens(width),
+            "tokens_per_backward_pass": self._max_tokens(width, backward=True),
+            "checkpointing_needed": self.memory.checkpoints(width),
+        }
 
     def variant(self, **changes: object) -> "LanguageModel":
         """The same network with other `weights`, `temperature`, `stop_ids` or `max_new_tokens`."""
@@ -135,9 +153,14 @@ class LanguageModel:
     def decode(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
         """As `sample`, unchecked."""
         self._drop_failed()
+        longest = max(map(len, prompts))
+        size = len(prompts) * self.memory.sizes.row(longest, longest + self.max_new_tokens, 1)
+        return self.memory.retrying(lambda: self._decode(prompts, uniforms, slopes), size)
+
+    def _decode(self, prompts: list[Ids], uniforms: Tensor, slopes: bool) -> Decoded:
         shortcuts, network = self.shortcuts, self.network
         slopes = slopes and self.head.gives_slopes
-        slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= network.memory_budget
+        slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= self.memory.spare
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
         parts, start = [], 0
         each = round(len(prompts) / len(set(prompts)))
@@ -174,18 +197,35 @@ class LanguageModel:
     def visit(
         self, prompts: list[Ids], ids: Tensor, lengths: Tensor, read: Callable[[Chunk, Tensor, Tensor], None]
     ) -> None:
-        """Run the network without gradients. `read` gets each chunk, with the `states` and `node` that `head` takes."""
-        chunks = self.chunks(prompts, ids, lengths)
-        with self.running(), torch.no_grad():
-            for chunk in chunks:
-                read(chunk, *chunk_states(self.network, self.shortcuts, chunk))
+        """Run the network without gradients. `read` gets each chunk, with the `states` and `node` that `head` takes.
 
-    def chunks(self, prompts: list[Ids], ids: Tensor, lengths: Tensor, samples: int = 10**9) -> list[Chunk]:
+        If memory runs out, it gets the same tokens again in smaller chunks.
+        """
+
+        def work() -> None:
+            chunks = self.chunks(prompts, ids, lengths)
+            with self.running(), torch.no_grad():
+                for chunk in chunks:
+                    read(chunk, *chunk_states(self.network, self.shortcuts, chunk))
+
+        self.memory.retrying(work, self.pass_bytes(prompts, ids))
+
+    def pass_bytes(self, prompts: list[Ids], ids: Tensor, backward: bool = False) -> int:
+        """What one pass over all these samples would take."""
+        width, sizes = _width(prompts, ids), self.memory.sizes
+        return len(prompts) * width * (sizes.token(width, backward) + sizes.logits)
+
+    def chunks(
+        self, prompts: list[Ids], ids: Tensor, lengths: Tensor, samples: int = 10**9, backward: bool = False
+    ) -> list[Chunk]:
         """Forward passes that each fit in memory, and hold no more tokens than `samples` sequences would."""
         if not prompts:
             return []
         self._drop_failed()
-        tokens = min(self._max_tokens(), samples * (max(map(len, prompts)) + ids.shape[1]))
+        width = _width(prompts, ids)
+        tokens = min(self._max_tokens(width, backward), samples * width)
+        if backward and self.memory.checkpoints(width) and self.world.whole is nullcontext:
+            self.network.enable_checkpointing()  # Sharded processes would all have to decide alike.
         return plan_chunks(self.network, self.shortcuts, prompts, unpadded(ids, lengths), tokens)
 
     def differentiate(
@@ -225,6 +265,7 @@ class LanguageModel:
     @contextmanager
     def differentiable(self) -> Iterator[None]:
         """Covers forward and backward. Only layers that checkpoint are in training mode, since they need it to."""
+        StaticStepper.release_all(but=self._static)
         model = self.network.model.eval()
         for module in model.modules():
             module.training = vars(module).get("gradient_checkpointing") is True
@@ -257,13 +298,9 @@ class LanguageModel:
         dtype = self.shortcuts.autocast
         return torch.autocast(self.network.device.type, dtype, enabled=dtype is not None)
 
-    def _max_tokens(self) -> int:
-        if self.chunk_tokens:
-            return self.chunk_tokens
-        network = self.network
-        logits = 0 if self.shortcuts.head else 12 * network.vocabulary
-        tokens = max(256, network.memory_budget // (network.bytes_per_token(40) + logits))
-        return min(tokens, 2048) if network.device.type == "cpu" else tokens
+    def _max_tokens(self, width: int, backward: bool = False) -> int:
+        planned = self.memory.tokens(width, backward, not self.shortcuts.head)
+        return min(self.chunk_tokens or planned, planned) if self.memory.shrunk else self.chunk_tokens or planned
 
     def _stepper(self, prompt: int, each: int) -> tuple[Stepper, int]:
         """How to decode about `each` samples per prompt of up to this length, and how many at once fit in memory."""
@@ -275,14 +312,16 @@ class LanguageModel:
             stepper = self._static
         elif shortcuts.branch and width >= 2 and self.shared_prompt <= prompt < network.reach / 2:
             stepper, length = BranchStepper(network, shortcuts.head, width), prompt // width + new
-        on_cpu = network.device.type == "cpu"
-        # A CPU's budget is set by what its caches favour, and a wide batch is worth more to the decoder.
-        most = max(
-            8, network.memory_budget * (3 if on_cpu else 1) // (network.cache_bytes * length + 8 * network.vocabulary)
-        )
-        if not shortcuts.cache or self.chunk_tokens:
-            most = max(1, self._max_tokens() // length)
-        return stepper, min(most, self.chunk_samples or most, 256 if on_cpu else 2048)
+        most = self.memory.rows(prompt, length, each)
+        if not shortcuts.cache:
+            most = min(most, self._max_tokens(length) // length)
+        elif self.chunk_tokens:  # Its only large pass is over the distinct prompts.
+            most = min(most, self.chunk_tokens * each // prompt)
+        return stepper, max(1, min(most, self.chunk_samples or most))
+
+
+def _width(prompts: list[Ids], ids: Tensor) -> int:
+    return max(map(len, prompts), default=0) + ids.shape[1]
 
 
 def _share(left: int, most: int, each: int) -> int:

@@ -12,7 +12,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
-from ..devices import gpu_module
 from ..scorers.models import embedding_rows
 from .prompts import Ids
 from .weights import is_four_bit
@@ -150,23 +149,11 @@ class Network:
         masks = [buffer.shape[-1] for buffer in self.base.buffers() if buffer.shape[-2:] == (self.context,) * 2]
         return min(limit for limit in (*windows, *masks, 10**9) if limit)
 
-    def bytes_per_token(self, widths: int) -> int:
-        """The memory that `widths` hidden vectors in every layer take."""
-        layers = getattr(self.config, "num_hidden_layers", 12) * (2 if self.is_encoder_decoder else 1)
-        return widths * layers * self.config.hidden_size * (4 if self.base.dtype == torch.float32 else 2)
-
-    @property
-    def cache_bytes(self) -> int:
-        """The memory of one token's keys and values."""
-        heads = getattr(self.config, "num_attention_heads", 1)
-        return self.bytes_per_token(2) * (getattr(self.config, "num_key_value_heads", None) or heads) // heads
-
-    @property
-    def memory_budget(self) -> int:
-        """The bytes that one chunk's activations or cache may take."""
-        if gpu := gpu_module(self.device):
-            return min(gpu.get_device_properties(self.device).total_memory // 8, 4 << 30)
-        return 512 << 20
+    def enable_checkpointing(self) -> None:
+        if not any(vars(module).get("gradient_checkpointing") is True for module in self.base.modules()):
+            # transformers 5.23 renames it.
+            name = "activation" if hasattr(self.base, "activation_checkpointing_enable") else "gradient"
+            getattr(self.base, f"{name}_checkpointing_enable")({"use_reentrant": False})
 
     def __call__(self, skip_head: bool, through: Any = None, **inputs: Any) -> tuple[Tensor, Any]:
         """The logits, or with `skip_head` the output layer's input, and the cache if `use_cache` was given.

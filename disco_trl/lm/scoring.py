@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..devices import gpu_module
 from ..maths.groups import index_of
 from .network import Network, Shortcuts
 from .packing import Row, chunked, pack
@@ -38,8 +39,10 @@ def plan_chunks(
         sources, inputs = [()] * len(prompts), [a + b[:-1] for a, b in zip(prompts, completions, strict=True)]
         longest = max(map(len, inputs))
         if shortcuts.share and longest <= network.reach:
+            # On a GPU, a row that exceeds `max_tokens` may not fit.
+            widest = longest if gpu_module(network.device) else 2 * longest - 1
             # Attention grows with the square of a row's width, so rows are just wide enough to share a prompt well.
-            width = min(max(128, longest + max(map(len, prompts))), max(max_tokens, 2 * longest - 1), network.reach)
+            width = min(max(128, longest + max(map(len, prompts))), max(max_tokens, widest), network.reach)
     chunks = []
     for rows in chunked(pack(sources, inputs, list(map(len, completions)), width), max_tokens):
         stride = max(len(row.tokens) for row in rows)

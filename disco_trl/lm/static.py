@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -38,11 +40,20 @@ class StaticStepper(CachedStepper):
         failure: Why the model cannot be captured, if so.
     """
 
+    _all: ClassVar[WeakSet["StaticStepper"]] = WeakSet()
+
     def __init__(self, network: Network, skip_head: bool) -> None:
         super().__init__(network, skip_head)
+        self._all.add(self)
         self.captures = 0
         self.failure: str | None = None
         self.release()
+
+    @classmethod
+    def release_all(cls, but: "StaticStepper | None" = None) -> None:
+        for stepper in cls._all:
+            if stepper is not but:
+                stepper.release()
 
     def release(self) -> None:
         """Give back the cache and the graphs."""
@@ -104,7 +115,7 @@ class StaticStepper(CachedStepper):
         held = self._memory[0] if self._memory else None
         if held is None or (held.device, held.dtype) != kind or len(held) < math.prod(shapes[0]):
             del held
-            self.release()
+            self.release_all()  # Each model's plan leaves room for one such cache.
             self._memory = [torch.zeros(math.prod(shape), device=kind[0], dtype=kind[1]) for shape in shapes]
         return [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._memory, shapes, strict=True)]
 

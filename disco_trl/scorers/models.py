@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -20,6 +21,12 @@ _TOKENS_PER_BATCH = 4096
 _POLICY_ONLY = ("chat_template", "add_generation_prompt", "continue_final_message")
 # These change the scores, so a saved target keeps them. It keeps no token or device.
 _SAVED_OPTIONS = ("revision", "dtype", "quantization_config")
+_UNPLACED: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def unplaced_bytes() -> int:
+    """The weights of the scorers that will go to this process's device when they are first called."""
+    return sum(weight.nbytes for network in _UNPLACED for weight in network.parameters() if weight.is_cpu)
 
 
 def embedding_rows(model: Any) -> int:
@@ -80,6 +87,8 @@ class _SequenceModel(Scorer):
         else:
             self._network = model
         self._placed = False
+        if device is None:
+            _UNPLACED.add(self._network)
         if tokenizer is None:
             tokenizer = tokenizer_source(model if isinstance(model, str) else None, self._network, hub)
         if isinstance(tokenizer, str):
@@ -105,6 +114,7 @@ class _SequenceModel(Scorer):
             if network.device.type == "cpu" and isinstance(self.model, str) and self.dtype is None:
                 network.float()
         self._placed = True
+        _UNPLACED.discard(network)
 
     def _logits(self, texts: list[str], columns: Mapping[str, Any], add_special_tokens: bool = True) -> Tensor:
         if not self._placed:

@@ -85,11 +85,9 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")
     num_completions_to_print: int = option(4, "How many samples to print.")
     model_init_kwargs: dict | str | None = option(None, "For from_pretrained, when the model is a name.")
-    chunk_tokens: int | None = option(
-        None, "The most tokens in one forward pass. Unset: derived from the model's size."
-    )
+    chunk_tokens: int | None = option(None, "The most tokens in one forward pass. Unset: planned from free memory.")
 
-    chunk_samples: int | None = option(None, "The most samples decoded at once. Unset: derived likewise.")
+    chunk_samples: int | None = option(None, "The most samples decoded at once. Unset: planned likewise.")
     sample_steps: int | None = option(None, "Print completions of a few evaluation prompts every so many steps.")
     model_adapter_name: str | None = option(None, "Which of the model's adapters to train. Unset: the active ones.")
     ref_adapter_name: str | None = option(None, "Which adapter is the base model. Unset: the policy as it starts.")

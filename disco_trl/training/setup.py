@@ -26,6 +26,9 @@ from ..scorers.token_reward import TokenReward
 from .config import GDCConfig
 from .sharding import is_sharded, whole
 
+# Of the trainable weights: their gradients, and Adam's two moments.
+TRAINED_COPIES = 3
+
 
 def with_aliases(**aliases: str) -> Callable[[Callable], Any]:
     """Accept other names for a constructor's arguments."""
@@ -123,6 +126,7 @@ def policy_and_reference(
         if ref_model is None:
             reference = policy.variant(weights=OtherAdapter(model, ref_adapter)) if ref_adapter else policy.frozen()
             identify(reference)
+            policy.plan(TRAINED_COPIES)
             return policy, reference
     ref_model = load_like(ref_model, model, {"dtype": policy.network.base.dtype})
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
@@ -134,6 +138,7 @@ def policy_and_reference(
     with whole(ref_model):
         reference = sibling(ref_model, policy, precision=policy.shortcuts.autocast, sharded=sharded)
         identify(reference)
+    policy.plan(TRAINED_COPIES)
     return policy, reference
 
 

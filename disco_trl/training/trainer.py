@@ -37,7 +37,7 @@ from .console import shorten_console
 from .data import Prompts, Schedule
 from .display import show_samples
 from .persistence import PersistentTrainer
-from .setup import build_target, choose_divergence, load_policy, with_aliases
+from .setup import TRAINED_COPIES, build_target, choose_divergence, load_policy, with_aliases
 from .vllm import EngineSampler
 
 Reward: TypeAlias = Callable | str | PreTrainedModel
@@ -173,6 +173,11 @@ class DistributionalTrainer(PersistentTrainer):
     def rehearse(self) -> None:
         """Draw and score one step's samples, and learn nothing from them. For timing."""
         self.learner.draw(self.schedule.at(0), "timing")
+
+    def memory_plan(self) -> dict[str, float | bool]:
+        """The free memory, and how much is decoded, scored and differentiated at once, for the first step's prompts."""
+        prompts = [prompt.ids for prompt in self.schedule.at(0)]
+        return self.policy.describe_plan(max(map(len, prompts)), round(len(prompts) / len(set(prompts))))
 
     def get_train_dataloader(self) -> DataLoader:
         """Only a clock for `Trainer`'s loop. `get_batch_samples` takes prompts by step, which makes resuming exact."""
@@ -327,6 +332,8 @@ class _Hooks(TrainerCallback):
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self.trainer._begin()
+        # The fit's wide cache is given back, and scorers and an engine have taken their memory by now.
+        self.trainer.policy.plan(1 if self.trainer.optimizer.state else TRAINED_COPIES)
 
     def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
         self.trainer._open_step.close()
