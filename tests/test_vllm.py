@@ -1,13 +1,17 @@
 """TRL's real vLLM client against a stand-in server. No real engine runs here."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 from peft import LoraConfig, PeftModel
 from servers import serving
 
 from disco_trl.lm.model import unpadded
+from disco_trl.training.vllm import EngineSampler
 
 
 class Server:
@@ -68,6 +72,15 @@ def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
         log_p = tiny.exact_target([log_a], [tiny.has(tiny.B)], [0.9])[0]
         assert tiny.kl(log_p, tiny.log_probs(trainer.model)) < 0.1 * tiny.kl(log_p, log_a)
         assert trainer.state.log_history[0]["sampling_gap"] > 0.1 and len(server.requests) == 64
+        ratios = trainer.state.log_history[0]
+        assert ratios["vllm_ratio/mean"] == pytest.approx(1, abs=0.1) and ratios["vllm_ratio/min"] < 1
+        assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["_vllm"]
+
+        exact = trainer.learner.draw(trainer.schedule.at(0), 0)
+        bounded, figures = replace(trainer._vllm, max_ratio=1.2).bounded(exact)
+        before, after = ((each.batch.log_pi - each.batch.log_q).sum(1).exp() for each in (exact, bounded))
+        torch.testing.assert_close(after, before.clamp(max=1.2))
+        assert 0 < figures["vllm_ratio/truncated"] == (before > 1.2).double().mean()
         sent = server.requests[-1]
         assert (sent["top_k"], sent["top_p"], sent["repetition_penalty"], sent["stop_token_ids"]) == (
             0,
@@ -78,3 +91,10 @@ def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
         server.drop_log_probs = True
         with pytest.raises(ValueError, match="no log-probability"):
             trainer.rehearse()
+
+
+def test_a_colocated_engines_generator_follows_the_seed_and_the_step():
+    engine = SimpleNamespace(mode="colocate", tensor_parallel_size=1)
+    sampler = EngineSampler(tiny.LanguageModel(tiny.model(), tiny.tokenizer(), 3), engine=engine)
+    draws = [sampler.seed(*at) or torch.rand(()).item() for at in ((0, 0), (0, 1), (1, 0), (0, 0))]
+    assert len(set(draws)) == 3 and draws[0] == draws[3]

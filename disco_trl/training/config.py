@@ -99,6 +99,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     vllm_gpu_memory_utilization: float = option(0.3, "The share of GPU memory for a colocated engine.")
     vllm_tensor_parallel_size: int = option(1, "GPUs per colocated engine.")
     vllm_max_model_length: int | None = option(None, "A colocated engine's context length.")
+    vllm_max_ratio: float | None = option(3.0, "Truncates a sample's weight pi/q under vLLM. None leaves it exact.")
 
     learning_rate: float | None = option(None, "The peak learning rate. Unset: found from step_kl during the run.")
     per_device_train_batch_size: int = option(64, "Completions per process and accumulation step.")
@@ -150,6 +151,8 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
             raise ValueError("constraint_rate must be below 1, which no softmax reaches. For 100%, use trainer.sample.")
         if self.proposal not in ("policy", "lagged"):
             raise ValueError(f"proposal={self.proposal!r} is not 'policy' or 'lagged'. Pass others to the trainer.")
+        if self.vllm_max_ratio is not None and not self.vllm_max_ratio >= 1:
+            raise ValueError(f"vllm_max_ratio={self.vllm_max_ratio} must be at least 1, the ratio of an exact engine.")
         if self.auto_find_batch_size:
             raise ValueError(
                 "auto_find_batch_size is no use: memory follows chunk_tokens and chunk_samples. Lower those."

@@ -119,8 +119,7 @@ class DistributionalTrainer(PersistentTrainer):
 
         given = None if proposal is None else as_sampler(proposal, self.target.reference)
         self._fit_sampler = given or Sampler(self.target.reference)
-        if args.use_vllm:
-            given = EngineSampler.start(self.policy, args, self.accelerator)
+        self._vllm = EngineSampler.start(self.policy, args, self.accelerator) if args.use_vllm else None
         check_divergence(self.divergence, self.target)
         self.learner = assemble(
             self.policy,
@@ -135,7 +134,7 @@ class DistributionalTrainer(PersistentTrainer):
             learning_rate=args.learning_rate or 0.0,
             search_rate=args.auto_learning_rate and optimizers[0] is None,
             step_kl=args.step_kl,
-            proposal=given,
+            proposal=self._vllm or given,
             lagged=args.proposal == "lagged",
             restorable=not self.is_deepspeed_enabled,
         )
@@ -200,7 +199,12 @@ class DistributionalTrainer(PersistentTrainer):
         args, clock = self.args, Clock(self.state.global_step, self.state.max_steps)
         if not inputs:
             return torch.zeros((), device=args.device)
+        if self._vllm:
+            self._vllm.seed(args.seed, clock.step)
         samples = self.learner.draw(inputs["prompts"], args.seed, clock.step)
+        if self._vllm:
+            samples, ratios = self._vllm.bounded(samples)
+            self._record(ratios)
         self._last_batch = samples.batch
         update = self._open_step.enter_context(self.learner.step(samples, clock, self.optimizer, self._record))
         if update is not None:

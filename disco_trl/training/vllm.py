@@ -1,14 +1,20 @@
 """vLLM as the proposal, through TRL's integration. Its log-probabilities are q; the policy's are scored here."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from transformers import set_seed
 
 from .._trl import vllm_generation
 from ..ebm.proposal import Sampler
+from ..ebm.records import total
+from ..learning.records import Samples
 from ..lm.decoding import Decoded
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import Prompt
@@ -21,6 +27,7 @@ class EngineSampler(Sampler):
     """The policy as a serving engine computes it: near enough to sample from, but not equal."""
 
     engine: Any = None
+    max_ratio: float = math.inf
 
     @classmethod
     def start(cls, policy: LanguageModel, args: GDCConfig, accelerator: Accelerator) -> "EngineSampler":
@@ -28,6 +35,7 @@ class EngineSampler(Sampler):
             raise ValueError("use_vllm needs a causal model.")
         if args.vllm_mode == "server" and policy.temperature != 1:
             raise ValueError("A vLLM server may report untempered log-probabilities. Use temperature=1 or 'colocate'.")
+        loading: Any = args.model_init_kwargs or {}
         engine = vllm_generation()(
             model=policy.network.model,
             accelerator=accelerator,
@@ -35,7 +43,8 @@ class EngineSampler(Sampler):
             mode=args.vllm_mode,
             server_base_url=args.vllm_server_base_url,
             server_timeout=args.vllm_server_timeout,
-            lora_sync_output_dir=args.output_dir,
+            lora_sync_output_dir=str(Path(args.output_dir, "_vllm")),  # `Trainer` uploads no name that starts so.
+            trust_remote_code=bool(loading.get("trust_remote_code")),
             tensor_parallel_size=args.vllm_tensor_parallel_size,
             gpu_memory_utilization=args.vllm_gpu_memory_utilization,
             max_model_length=args.vllm_max_model_length,
@@ -51,7 +60,32 @@ class EngineSampler(Sampler):
             logprobs=0,
             generation_kwargs={"stop_token_ids": list(policy.stop_ids), "ignore_eos": True},
         )
-        return cls(policy, engine=engine)
+        return cls(policy, engine=engine, max_ratio=args.vllm_max_ratio or math.inf)
+
+    def seed(self, seed: int, step: int) -> None:
+        """A colocated engine draws from this process's generators, which TRL seeds by rank alone.
+
+        A seed in the request would not do: every copy of a prompt would get the same completion.
+        """
+        if self.engine.mode == "colocate":
+            group = self.lm.world.rank // self.engine.tensor_parallel_size  # Its processes must draw alike.
+            set_seed(int(np.random.SeedSequence([seed, step, group]).generate_state(1)[0]))
+
+    def bounded(self, samples: Samples) -> tuple[Samples, dict[str, float]]:
+        """With q raised wherever a sequence's π/q exceeds `max_ratio`, and figures for the ratios as they were."""
+        batch = samples.batch
+        log_ratio = total(batch.log_pi) - total(batch.log_q)
+        excess = (log_ratio - math.log(self.max_ratio)).clamp(min=0)
+        log_q = batch.log_q + (excess / batch.lengths).float()[:, None] * batch.mask
+        ratio = log_ratio.exp()
+        found = {
+            "min": ratio.min(),
+            "mean": ratio.mean(),
+            "max": ratio.max(),
+            "truncated": (excess > 0).double().mean(),
+        }
+        figures = {f"vllm_ratio/{name}": float(value) for name, value in found.items()}
+        return replace(samples, batch=replace(batch, log_q=log_q)), figures
 
     def refresh(self) -> None:
         self.engine.sync_weights()
