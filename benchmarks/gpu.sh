@@ -1,10 +1,23 @@
 #!/usr/bin/env bash
-# Every check and figure that needs a GPU, most important first. Run it from the repository's root.
-# Finished runs are kept in runs/results, so the script can be run again after an interruption. It rewrites the tables
-# in docs/; the text around them names the hardware and sizes, and needs editing by hand.
+# Every check and figure that needs a GPU, most important first. It needs the `dev` extra.
+#
+#   benchmarks/gpu.sh        Correctness, then step speed on random weights. No network, and at most ten minutes.
+#   benchmarks/gpu.sh all    Then the manual's figures, which download models and take hours. Finished runs are kept in
+#                            runs/results, so this can go on after an interruption. It rewrites the tables in docs/; the
+#                            text around them names the hardware and sizes, and needs editing by hand.
+#
 # PPO names a folder made by: pip install --no-deps --target FOLDER trl==1.12.0
+cd "$(dirname "$0")/.." || exit
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+python -c "import torch; print(torch.__version__, torch.cuda.get_device_name())" || exit
+
+failed=0
+HF_HUB_OFFLINE=1 timeout 240 python -m pytest -q tests/on_device.py || failed=1
+HF_HUB_OFFLINE=1 python benchmarks/offline.py --seconds $((580 - SECONDS)) || failed=1
+[ "$1" = all ] || exit $failed
+
 set -x
-pytest tests/test_gpu.py
+trap 'failed=1' ERR
 python benchmarks/speed.py ${PPO:+--ppo "$PPO"}
 python benchmarks/published.py
 python benchmarks/curves.py
@@ -12,3 +25,4 @@ python benchmarks/curves.py
 python benchmarks/seeds.py
 python benchmarks/sampling.py
 [ -z "$PPO" ] || python benchmarks/rlhf.py --ppo "$PPO" --model distilbert/distilgpt2 --tokens 64 --batch 64 --samples 16384
+exit $failed

@@ -16,7 +16,14 @@ from dataclasses import asdict, dataclass
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
-RANDOM = {"llama-1b": {**LLAMA_1B, "num_key_value_heads": 8}, "llama-7b": LLAMA_7B}
+# Models with random weights and a made-up vocabulary, which need no network. The first has distilgpt2's shape.
+RANDOM = {
+    "gpt2-82m": ("gpt2", {"n_layer": 6, "vocab_size": 50257}),
+    "llama-1b": ("llama", {**LLAMA_1B, "num_key_value_heads": 8, "vocab_size": 49152}),
+    "llama-7b": ("llama", {**LLAMA_7B, "vocab_size": 32000}),
+}
+JOBS = "engineer nurse doctor teacher pilot baker judge farmer cook poet clerk guard actor priest tailor vet"
+FILLER = "It was a long day in the city. "
 SMOL, BETA = "HuggingFaceTB/SmolLM2-135M", 0.125
 
 
@@ -38,30 +45,49 @@ class Case:
 def prompts(case, tokenizer):
     from datasets import Dataset
 
-    filler = tokenizer("It was a long day in the city. " * 200, add_special_tokens=False, verbose=False).input_ids
-    jobs = "engineer nurse doctor teacher pilot baker judge farmer cook poet clerk guard actor priest tailor vet"
+    filler = tokenizer(FILLER * 200, add_special_tokens=False, verbose=False).input_ids
     texts = [
         f"The {job} said that{' ' * bool(size)}{tokenizer.decode(filler[:size])}".rstrip()
-        for job, size in zip(jobs.split(), case.fillers * 16, strict=False)
+        for job, size in zip(JOBS.split(), case.fillers * 16, strict=False)
     ]
     return Dataset.from_dict({"prompt": (texts or [tokenizer.bos_token] * 16) * 128})
+
+
+def made_up_tokenizer(size):
+    """One token in 32 holds the word that the reward counts."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = list(dict.fromkeys(f"<end> The said that {JOBS} {FILLER}".split()))
+    words += [f"w{index}" if index % 32 else f"the w{index}" for index in range(len(words), size)]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=words[-1]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
+
+
+def saved_at_random(name):
+    import torch
+    import transformers as tf
+
+    folder, (kind, shape) = f"runs/random/{name}", RANDOM[name]
+    if not os.path.exists(f"{folder}/tokenizer.json"):
+        config = tf.AutoConfig.for_model(kind, **shape, bos_token_id=0, eos_token_id=0)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        made_up_tokenizer(config.vocab_size).save_pretrained(folder)
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+    return folder
 
 
 def load(case):
     import torch
     import transformers as tf
 
-    name, gpu = case.model, torch.cuda.is_available()
-    tokenizer = tf.AutoTokenizer.from_pretrained(SMOL if name in RANDOM else name, padding_side="left")
+    name, gpu = saved_at_random(case.model) if case.model in RANDOM else case.model, torch.cuda.is_available()
+    tokenizer = tf.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if name in RANDOM:
-        name = f"runs/{name}"
-        if not os.path.exists(name):
-            config = tf.LlamaConfig(
-                vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **RANDOM[case.model]
-            )
-            tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(name)
-    settings = {"dtype": torch.bfloat16 if gpu and case.model in RANDOM else torch.float32}
+    settings = {"dtype": torch.bfloat16 if gpu and case.model.startswith("llama") else torch.float32}
     if case.weights == "4-bit":
         bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": settings["dtype"]}
         settings |= {"quantization_config": tf.BitsAndBytesConfig(**bits), "device_map": {"": 0 if gpu else "cpu"}}
@@ -162,11 +188,11 @@ def measure(name, case):
     }
 
 
-def timed(name, case, ppo=None):
+def timed(name, case, ppo=None, timeout=None):
     """`measure`, in a process of its own."""
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | ({"PYTHONPATH": ppo} if name == "PPO" else {})
     command = [sys.executable, __file__, name, json.dumps(asdict(case))]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     if done.returncode:
         raise RuntimeError(f"{name} failed on {case}:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout.splitlines()[-1])
