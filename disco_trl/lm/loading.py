@@ -2,20 +2,20 @@
 
 import copy
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import transformers
-from peft import PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.activations import NewGELUActivation
 
 from ..devices import process_device, with_defaults
+from ..kinds import Fields, Record
 from .adapters import SavedAdapter
 from .identity import is_base_of
+from .kinds import Model, ModelSource, TokenizerSource
 from .places import absolute, is_local, nearby
 
 _TARGET = "target.json"
@@ -25,16 +25,16 @@ _ACCESS = ("token", "cache_dir", "local_files_only")
 # These describe the machine and the user. The others, such as a revision or trust in code, are for one repository.
 _SHARED = (*_ACCESS, "dtype", "torch_dtype", "quantization_config", "device_map", "max_memory", "attn_implementation")
 # What each model was loaded with. A token is kept off the model, which may be pickled.
-_LOADED_WITH: WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = WeakKeyDictionary()
+_LOADED_WITH: WeakKeyDictionary[torch.nn.Module, Record] = WeakKeyDictionary()
 
 
 def load_model(
-    model: Any,
-    init_kwargs: Mapping[str, Any] | None = None,
-    quantization_config: Any = None,
+    model: ModelSource,
+    init_kwargs: Fields | None = None,
+    quantization_config: transformers.BitsAndBytesConfig | Fields | None = None,
     base: str | None = None,
     frozen: bool = False,
-) -> Any:
+) -> Model:
     """A model or saved adapter from a name or folder.
 
     Args:
@@ -54,7 +54,7 @@ def load_model(
     hub = _hub_options(kwargs)
     if (saved := SavedAdapter.find(name, hub)) is not None:
         if not Path(name, "config.json").is_file():
-            return _load_adapter(saved, kwargs, base)
+            return _load_adapter(saved, kwargs, base, frozen or all(map(leaves_base, saved.configs.values())))
         if Path(name, _TARGET).is_file() and Path(saved.base).name != Path(name).name:
             raise ValueError(
                 f"{name} holds both full weights and an adapter for {saved.base}, so two runs were saved there. "
@@ -74,7 +74,7 @@ def load_model(
     return loaded if options["device_map"] or is_partitioned(loaded) else loaded.to(process_device())
 
 
-def _architecture(config: transformers.PretrainedConfig) -> Any:
+def _architecture(config: transformers.PretrainedConfig) -> type[transformers.PreTrainedModel]:
     """As TRL chooses it. Its own loader reads the config without the token, the cache or the subfolder."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
@@ -83,7 +83,7 @@ def _architecture(config: transformers.PretrainedConfig) -> Any:
     return getattr(transformers, config.architectures[0], general) if config.architectures else general
 
 
-def load_like(model: Any, like: Any, init_kwargs: Mapping[str, Any] | None = None) -> Any:
+def load_like(model: ModelSource, like: Model, init_kwargs: Fields | None = None) -> Model:
     """A model that will not be trained. A name is loaded with the options that `like` was, and then `init_kwargs`."""
     if not isinstance(model, str | Path):
         return model
@@ -93,20 +93,20 @@ def load_like(model: Any, like: Any, init_kwargs: Mapping[str, Any] | None = Non
     return load_model(model, {**options, **(init_kwargs or {})}, base=name, frozen=True)
 
 
-def access_of(model: Any) -> dict[str, Any]:
+def access_of(model: Model) -> Record:
     """The token and cache that `model` was loaded with."""
     return {key: value for key, value in _loaded_with(model).items() if key in _ACCESS}
 
 
-def _loaded_with(model: Any) -> dict[str, Any]:
+def _loaded_with(model: Model) -> Record:
     return _LOADED_WITH.get(model.get_base_model() if isinstance(model, PeftModel) else model, {})
 
 
-def _hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _hub_options(kwargs: Fields) -> Record:
     return {key: kwargs[key] for key in ("revision", "subfolder", *_ACCESS) if kwargs.get(key)}
 
 
-def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | None) -> Any:
+def _load_adapter(saved: SavedAdapter, kwargs: Fields, hint: str | None, frozen: bool) -> Model:
     """On the base that it names, or on one elsewhere that has the fingerprint in its run's target."""
     file = saved.file(_TARGET)
     target = json.loads(file.read_bytes()) if file else None
@@ -125,9 +125,9 @@ def _load_adapter(saved: SavedAdapter, kwargs: Mapping[str, Any], hint: str | No
             places.append(place)
     places = _existing(places)
 
-    def load(place: str) -> Any:
+    def load(place: str) -> Model:
         revision = saved.revision if place == recorded else None
-        return saved.resized(load_model(place, {**kwargs, "revision": revision, "subfolder": ""}, frozen=True))
+        return saved.resized(load_model(place, {**kwargs, "revision": revision, "subfolder": ""}, frozen=frozen))
 
     base, failure = None, None
     for place in places:
@@ -165,7 +165,7 @@ def _existing(names: list[str]) -> list[str]:
     ]
 
 
-def _fits(model: Any, target: Mapping[str, Any]) -> bool:
+def _fits(model: Model, target: Fields) -> bool:
     make_exact(model)
     return is_base_of(model, target)
 
@@ -178,11 +178,11 @@ def _places(name: str, run: str | Path) -> list[str]:
 
 
 def load_base(
-    saved: Mapping[str, Any],
+    saved: Fields,
     source: str | Path,
-    hub_kwargs: Mapping[str, Any],
-    init_kwargs: Mapping[str, Any] | None = None,
-) -> Any:
+    hub_kwargs: Fields,
+    init_kwargs: Fields | None = None,
+) -> Model:
     """The base model of the saved target in `source`, with any tokens that were added to it before training."""
     record = saved["base_model"]
     if not record["name"]:
@@ -203,7 +203,7 @@ def load_base(
     raise FileNotFoundError(f"The target's base model is no longer at {record['name']}. Pass its new place as model=.")
 
 
-def load_tokenizer(tokenizer: Any, model: Any) -> Any:
+def load_tokenizer(tokenizer: TokenizerSource, model: Model) -> transformers.PreTrainedTokenizerBase:
     """None means the one that was saved with the model: with its adapter if there is one, or else with its base."""
     options = access_of(model)
     if tokenizer is None:
@@ -225,7 +225,13 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     return inner
 
 
-def add_adapter(model: Any, peft_config: Any) -> Any:
+def leaves_base(adapter: PeftConfig | None) -> bool:
+    """Whether there is an adapter, and it trains none of its base's weights, nor copies of them in their precision."""
+    copies = any(getattr(adapter, name, None) for name in ("modules_to_save", "trainable_token_indices"))
+    return adapter is not None and not copies and getattr(adapter, "bias", "none") == "none"
+
+
+def add_adapter(model: Model, peft_config: PeftConfig) -> Model:
     if isinstance(model, PeftModel):
         raise ValueError(
             "The model already has an adapter. Drop peft_config to go on tuning it, or call merge_and_unload() first."
@@ -235,12 +241,12 @@ def add_adapter(model: Any, peft_config: Any) -> Any:
     return get_peft_model(model, peft_config)
 
 
-def is_partitioned(model: Any) -> bool:
+def is_partitioned(model: Model) -> bool:
     """Whether DeepSpeed ZeRO-3 has spread the weights over the processes."""
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
-def make_exact(model: Any) -> None:
+def make_exact(model: Model) -> None:
     """Make a sequence's score depend on the weights and the sequence alone. No config is changed."""
     for config in getattr(model, "peft_config", {}).values():
         if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):

@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ..kinds import Record
 from ..lm.kinds import Model, ModelSource
-from ..lm.loading import add_adapter, load_model
+from ..lm.loading import add_adapter, leaves_base, load_model
 
 _UNUSED = ("summary_dropout_prob", "v_head_initializer_range", "v_head_init_strategy", "reward_adapter_name")
 _RENAMED = {"torch_dtype": "dtype", "use_auth_token": "token"}
@@ -57,7 +57,7 @@ class _WithValueHead(nn.Module):
             )
         model = pretrained_model_name_or_path
         if isinstance(model, str | Path):
-            model = load_model(model, *_translated(kwargs), frozen=peft_config is not None)
+            model = load_model(model, *_translated(kwargs), frozen=leaves_base(peft_config))
         model = unwrapped(model)
         if peft_config is not None and not hasattr(model, "peft_config"):
             model = add_adapter(model, peft_config)

@@ -1,8 +1,6 @@
 """Load a sequence classifier, whole or saved as an adapter, and refuse one with weights that nobody trained."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
@@ -10,11 +8,12 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, Pretrai
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..devices import with_defaults
+from ..kinds import Fields
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")
 
 
-def load_classifier(name: str, hub: Mapping[str, Any], options: Mapping[str, Any]) -> PreTrainedModel | PeftModel:
+def load_classifier(name: str, hub: Fields, options: Fields) -> PreTrainedModel | PeftModel:
     """`hub` holds the `revision` and `token`, and `options` any other keywords of `from_pretrained`."""
     if find_adapter_config_file(name, **hub):
         model, missing = _with_adapter(name, hub, options)
@@ -25,7 +24,7 @@ def load_classifier(name: str, hub: Mapping[str, Any], options: Mapping[str, Any
     return model
 
 
-def tokenizer_source(name: str | None, model: PreTrainedModel | PeftModel, hub: Mapping[str, Any]) -> str:
+def tokenizer_source(name: str | None, model: PreTrainedModel | PeftModel, hub: Fields) -> str:
     """An adapter's own tokenizer wins over its base's."""
     source = name if name and _has(name, "tokenizer_config.json", hub) else model.config._name_or_path
     if not source:
@@ -33,18 +32,18 @@ def tokenizer_source(name: str | None, model: PreTrainedModel | PeftModel, hub: 
     return source
 
 
-def _has(name: str, file: str, hub: Mapping[str, Any]) -> bool:
+def _has(name: str, file: str, hub: Fields) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) is not None
 
 
-def _whole(name: str, config: PretrainedConfig, options: Mapping[str, Any]) -> tuple[PreTrainedModel, set[str]]:
+def _whole(name: str, config: PretrainedConfig, options: Fields) -> tuple[PreTrainedModel, set[str]]:
     model, loading = AutoModelForSequenceClassification.from_pretrained(
         name, config=config, output_loading_info=True, **with_defaults(options, config, frozen=True)
     )
     return model, {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
 
 
-def _with_adapter(name: str, hub: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[PeftModel, set[str]]:
+def _with_adapter(name: str, hub: Fields, options: Fields) -> tuple[PeftModel, set[str]]:
     """The base is often a language model. Only the adapter's weights then tell how many outputs and tokens it has."""
     adapter = PeftConfig.from_pretrained(name, **hub)
     base, base_hub = adapter.base_model_name_or_path, {**hub, "revision": adapter.revision}

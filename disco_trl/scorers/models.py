@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from ..devices import is_movable, process_device
+from ..kinds import Fields
 from .base import Scorer, prompt_texts, suggestion
 from .calling import text_of
 from .loading import load_classifier, tokenizer_source
@@ -66,7 +67,7 @@ class _SequenceModel(Scorer):
         tokenizer: Any,
         revision: str | None,
         dtype: torch.dtype | str | None,
-        quantization_config: BitsAndBytesConfig | Mapping[str, Any] | None,
+        quantization_config: BitsAndBytesConfig | Fields | None,
         device: torch.device | str | None,
         token: str | None,
     ) -> None:
@@ -116,7 +117,7 @@ class _SequenceModel(Scorer):
         self._placed = True
         _UNPLACED.discard(network)
 
-    def _logits(self, texts: list[str], columns: Mapping[str, Any], add_special_tokens: bool = True) -> Tensor:
+    def _logits(self, texts: list[str], columns: Fields, add_special_tokens: bool = True) -> Tensor:
         if not self._placed:
             self._place()
         network, tokenizer = self._network.eval(), self._tokenizer
@@ -172,7 +173,7 @@ class Classifier(_SequenceModel):
         *,
         revision: str | None = None,
         dtype: torch.dtype | str | None = None,
-        quantization_config: BitsAndBytesConfig | Mapping[str, Any] | None = None,
+        quantization_config: BitsAndBytesConfig | Fields | None = None,
         device: torch.device | str | None = None,
         token: str | None = None,
     ) -> None:
@@ -207,7 +208,7 @@ class RewardModel(_SequenceModel):
         *,
         revision: str | None = None,
         dtype: torch.dtype | str | None = None,
-        quantization_config: BitsAndBytesConfig | Mapping[str, Any] | None = None,
+        quantization_config: BitsAndBytesConfig | Fields | None = None,
         device: torch.device | str | None = None,
         token: str | None = None,
     ) -> None:
@@ -233,6 +234,6 @@ class RewardModel(_SequenceModel):
         return scores.tolist()
 
 
-def _joined(prompts: list, completions: list, columns: Mapping[str, Any]) -> list[str]:
+def _joined(prompts: list, completions: list, columns: Fields) -> list[str]:
     rows = zip(prompts, prompt_texts(prompts, columns), completions, strict=True)
     return [start + rest if isinstance(prompt, str) else text_of(prompt + rest) for prompt, start, rest in rows]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftMixedModel, XLoraConfig
-from transformers import set_seed
+from accelerate import Accelerator
+from peft import PeftConfig, PeftMixedModel, XLoraConfig
+from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, set_seed
 
 from ..devices import is_movable
 from ..ebm.declaration import named_rewards
@@ -17,7 +18,8 @@ from ..ebm.proposal import sibling
 from ..ebm.target import Target
 from ..lm.checks import Precision, check_adapters, choose_shortcuts
 from ..lm.identity import identify
-from ..lm.loading import access_of, add_adapter, load_like, load_model, load_tokenizer
+from ..lm.kinds import Model, ModelSource, TokenizerSource
+from ..lm.loading import access_of, add_adapter, leaves_base, load_like, load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.weights import OtherAdapter
 from ..lm.world import World
@@ -48,7 +50,13 @@ def with_aliases(**aliases: str) -> Callable[[Callable], Any]:
     return decorate
 
 
-def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, quantization: Any) -> tuple[Any, Any]:
+def load_policy(
+    args: GDCConfig,
+    model: ModelSource | None,
+    tokenizer: TokenizerSource,
+    peft_config: PeftConfig | None,
+    quantization: BitsAndBytesConfig | None,
+) -> tuple[Model, PreTrainedTokenizerBase]:
     if model is None:
         raise ValueError("Pass a model: a name, a folder or a loaded model.")
     if hasattr(model, "v_head"):
@@ -58,21 +66,21 @@ def load_policy(args: GDCConfig, model: Any, tokenizer: Any, peft_config: Any, q
     in_float32 = not (args.auto_precision or args.bf16 or args.fp16)
     if in_float32 and isinstance(model, str | Path) and not options.keys() & {"dtype", "torch_dtype"}:
         options = {**options, "dtype": torch.float32}
-    model = load_model(model, options, quantization, frozen=peft_config is not None)
-    model = getattr(model, "_orig_mod", model)  # `torch.compile`'s wrapper would rename every saved weight.
-    tokenizer = load_tokenizer(tokenizer, model)
+    policy = load_model(model, options, quantization, frozen=leaves_base(peft_config))
+    policy = getattr(policy, "_orig_mod", policy)  # `torch.compile`'s wrapper would rename every saved weight.
+    tokenizer = load_tokenizer(tokenizer, policy)
     if peft_config is not None:
-        model = add_adapter(model, peft_config)
+        policy = add_adapter(policy, peft_config)
     for name in filter(None, (args.model_adapter_name, args.ref_adapter_name)):
-        if name not in getattr(model, "peft_config", {}):
-            raise ValueError(f"The model has no adapter {name!r}. It has {list(getattr(model, 'peft_config', {}))}.")
+        if name not in getattr(policy, "peft_config", {}):
+            raise ValueError(f"The model has no adapter {name!r}. It has {list(getattr(policy, 'peft_config', {}))}.")
     if args.model_adapter_name:
-        model.set_adapter(args.model_adapter_name)
-    make_trainable(model)
-    return model, tokenizer
+        policy.set_adapter(args.model_adapter_name)
+    make_trainable(policy)
+    return policy, tokenizer
 
 
-def make_trainable(model: Any) -> None:
+def make_trainable(model: Model) -> None:
     if isinstance(model, PeftMixedModel):
         raise ValueError("PEFT cannot save a PeftMixedModel, so training it would be lost. Use one kind of adapter.")
     if any(isinstance(config, XLoraConfig) for config in getattr(model, "peft_config", {}).values()):
@@ -93,16 +101,16 @@ def precision_of(mixed_precision: str, automatic: bool = True) -> Precision:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision) or ("auto" if automatic else None)
 
 
-def world_of(accelerator: Any, models: Callable[[], list]) -> World:
+def world_of(accelerator: Accelerator, models: Callable[[], list]) -> World:
     """`models` gives the models to gather, as they are wrapped at the time."""
     world = World(accelerator.process_index, accelerator.num_processes)
     return replace(world, whole=lambda: whole(*models())) if is_sharded(accelerator) else world
 
 
 def policy_and_reference(
-    model: Any,
-    ref_model: Any,
-    tokenizer: Any,
+    model: Model,
+    ref_model: ModelSource | None,
+    tokenizer: PreTrainedTokenizerBase,
     precision: Precision,
     sharded: bool,
     ref_adapter: str | None = None,
@@ -128,15 +136,15 @@ def policy_and_reference(
             identify(reference)
             policy.plan(TRAINED_COPIES)
             return policy, reference
-    ref_model = load_like(ref_model, model, {"dtype": policy.network.base.dtype})
+    other = load_like(ref_model, model, {"dtype": policy.network.base.dtype})
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
-    if any(id(parameter) in trained for parameter in ref_model.parameters()):
+    if any(id(parameter) in trained for parameter in other.parameters()):
         raise ValueError("ref_model shares trainable weights with the model, so it would move with it. Pass None.")
-    if is_movable(ref_model):
+    if is_movable(other):
         # Unequal precisions would make the log-ratio noisy from the start.
-        ref_model.to(policy.network.device, policy.network.base.dtype if ref_model.dtype != model.dtype else None)
-    with whole(ref_model):
-        reference = sibling(ref_model, policy, precision=policy.shortcuts.autocast, sharded=sharded)
+        other.to(policy.network.device, policy.network.base.dtype if other.dtype != model.dtype else None)
+    with whole(other):
+        reference = sibling(other, policy, precision=policy.shortcuts.autocast, sharded=sharded)
         identify(reference)
     policy.plan(TRAINED_COPIES)
     return policy, reference

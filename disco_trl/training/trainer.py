@@ -320,6 +320,11 @@ class DistributionalTrainer(PersistentTrainer):
             if needs_z and args.warm_start and starts_slowly(target, self.schedule.samples):
                 warm_start(pool)
 
+    def _plan_memory(self) -> None:
+        """Again, now that the fit's wide cache is done with, and scorers and an engine have taken their share."""
+        with self.policy.world.whole():
+            self.policy.plan(1 if self.optimizer.state else TRAINED_COPIES)
+
     def _end_step(self) -> None:
         self.control.should_training_stop |= self.learner.should_stop
         if self.args.sample_steps and self.state.global_step % self.args.sample_steps == 0:
@@ -336,8 +341,7 @@ class _Hooks(TrainerCallback):
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self.trainer._begin()
-        # The fit's wide cache is given back, and scorers and an engine have taken their memory by now.
-        self.trainer.policy.plan(1 if self.trainer.optimizer.state else TRAINED_COPIES)
+        self.trainer._plan_memory()
 
     def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
         self.trainer._open_step.close()
