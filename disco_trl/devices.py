@@ -20,6 +20,13 @@ def gpu_module(device: torch.device) -> ModuleType | None:
     return module if hasattr(module, "CUDAGraph") else None
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor.to(device)`. From the host's ordinary memory, that would wait for all that the GPU has yet to do."""
+    if tensor.is_cpu and gpu_module(device):
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def process_device() -> torch.device:
     """This process's device. Creating Accelerate's state here would fix it before a trainer's config can."""
     if PartialState._shared_state:

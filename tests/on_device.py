@@ -5,6 +5,8 @@ import gc
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ from peft import LoraConfig, get_peft_model  # noqa: E402
 from tiny import HAS, A, B, C, D  # noqa: E402
 from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig  # noqa: E402
 
-from disco_trl import QRS, Target, audit, ppo, ppo_loop, scorers  # noqa: E402
+from disco_trl import QRS, DistributionalTrainer, Target, audit, ppo, ppo_loop, scorers  # noqa: E402
 from disco_trl.devices import with_defaults  # noqa: E402
 from disco_trl.learning.controllers.guard import Guard  # noqa: E402
 from disco_trl.lm.model import unpadded  # noqa: E402
@@ -207,6 +209,15 @@ def test_fits_samples_and_audits_match_the_cpu():
         assert found[2] == pytest.approx(expected[2], abs=3 * margin)
 
 
+@pytest.mark.skipif(not (REAL or os.environ.get("WHOLE_RUNS")), reason="slow on the stand-in; set WHOLE_RUNS=1")
+@pytest.mark.parametrize("precision", DTYPES)
+def test_a_whole_run_lands_on_its_goal(tmp_path, precision):
+    settings = {"features": HAS, "moments": {"b": 0.8}, "max_steps": 64, "use_cpu": False}
+    trainer = tiny.trainer(tmp_path, small(), **settings, bf16=precision == "bf16", fp16=precision == "fp16")
+    trainer.train()
+    assert tiny.log_probs(on_host(trainer.model)).exp() @ tiny.has(tiny.B) == pytest.approx(0.8, abs=0.04)
+
+
 @two_devices
 @pytest.mark.parametrize("weights", ["all weights", "merged"])
 def test_a_model_on_two_devices_trains_as_on_the_cpu(tmp_path, weights):
@@ -303,12 +314,10 @@ def test_a_half_precision_checkpoint_is_widened_only_to_be_trained(tmp_path):
         scorer = scorers.RewardModel(tmp_path / "judge", tiny.tokenizer(), device=device)
         scorer(["a"], [" b"])
         assert (scorer._network.dtype, scorer._network.device) == (dtype, torch.device(device or DEVICE))
-    for adapter, bf16, dtype in (
-        (True, None, torch.bfloat16),
-        (True, False, torch.float32),
-        (False, None, torch.float32),
-    ):
-        arguments = {"peft_config": LoraConfig(fan_in_fan_out=True) if adapter else None}
+    lora = partial(LoraConfig, fan_in_fan_out=True)
+    cases = [(lora(), None, torch.bfloat16), (lora(), False, torch.float32), (lora(bias="all"), None, torch.float32)]
+    for adapter, bf16, dtype in [*cases, (None, None, torch.float32)]:
+        arguments = {"peft_config": adapter}
         settings = {"constraints": [HAS["a"]], "use_cpu": False, "bf16": bf16}
         assert tiny.trainer(tmp_path / "run", str(tmp_path), None, arguments, **settings).model.dtype == dtype
     options = with_defaults({"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, small().config, False)
@@ -365,3 +374,20 @@ def test_a_short_device_is_planned_for_and_one_that_runs_out_is_retried(tmp_path
     with second_device.limited(1_000_000), pytest.warns(UserWarning, match="ran out of memory"):
         retried = run()
     assert max(distance(found.model, expected) for found in (planned, retried)) < 0.01 * distance(small(), expected)
+
+
+@counted
+def test_a_step_of_24_tokens_captures_nothing_and_seldom_waits(tmp_path, monkeypatch):
+    steps, end_step = [], DistributionalTrainer._end_step
+    with second_device.counting("disco_trl") as counts:
+
+        def count(trainer):
+            end_step(trainer)
+            steps.append((counts.captures, counts.waits.copy()))
+
+        monkeypatch.setattr(DistributionalTrainer, "_end_step", count)
+        settings = {"max_completion_length": 24, "eos_token_id": [], "warm_start": False, "logging_steps": 100}
+        settings |= {"per_device_train_batch_size": 256, "learning_rate": None, "max_steps": 3}
+        train(tmp_path, with_lora(small(vocab_size=40)), "bf16", **settings)
+    waits = [(after[1] - before[1]).total() for before, after in pairwise(steps)]
+    assert steps[0][0] == steps[-1][0] and max(waits) <= 25, waits

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -373,13 +374,23 @@ def test_bad_prompts_name_their_fault(row, message):
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1), st.integers(0, 20))
 def test_each_packed_node_sees_exactly_its_own_prefix(sequences, width):
-    rows = pack([()] * len(sequences), sequences, list(map(len, sequences)), width)
-    assert sorted(sample for row in rows for sample in row.paths) == list(range(len(sequences)))
-    for row in rows:
-        for sample, path in row.paths.items():
-            for depth, node in enumerate(path):
-                seen = tuple(row.tokens[j] for j in range(node + 1) if node < row.ends[j])
-                assert seen == sequences[sample][: depth + 1] and row.depths[node] == depth
+    rows = pack(np.zeros(len(sequences), int), np.array([[*ids, *[-1] * (6 - len(ids))] for ids in sequences]), width)
+    for sequence, row, path in zip(sequences, rows.row, rows.paths, strict=True):
+        tokens, depths, ends = rows.padded(np.array([row]))[:, 0]
+        assert len(tokens) <= width or np.array_equal(depths, np.arange(len(depths)))
+        for depth, node in enumerate(path[: len(sequence)]):
+            seen = tuple(tokens[j] for j in range(node + 1) if node < ends[j])
+            assert seen == sequence[: depth + 1] and depths[node] == depth
+    prefixes = {ids[:end] for ids in sequences for end in range(1, len(ids) + 1)}
+    assert len(prefixes) > width or rows.nodes.shape[1] == len(prefixes)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_large_batch_is_packed_in_slabs(monkeypatch, family):
+    lm = tiny.language_model(tiny.model(family), 6)
+    drawn = draw(lm, PROMPTS)
+    monkeypatch.setattr("disco_trl.lm.scoring._SLAB", 20)
+    torch.testing.assert_close(lm.score(PROMPTS, drawn.ids, drawn.lengths), drawn.log_probs, atol=1e-4, rtol=0)
 
 
 def test_trls_private_names_exist():

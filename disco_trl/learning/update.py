@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
+from ..devices import upload
 from ..lm.model import LanguageModel
 from .records import Update
 
@@ -86,8 +87,8 @@ class Updater:
                 accelerator.sync_gradients = index == passes - 1
                 with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(self.model):
                     log_pi, soft = policy.differentiate(chunk, batch.ids, self.model, known, soft_targets)
-                    advantage = batch.advantages[chunk.at].to(log_pi.device)
-                    change = log_pi - (log_pi.detach() if fresh else batch.log_pi[chunk.at].to(log_pi.device))
+                    advantage = upload(batch.advantages[chunk.at], log_pi.device)
+                    change = log_pi - (log_pi.detach() if fresh else upload(batch.log_pi[chunk.at], log_pi.device))
                     ratio = change.clamp(max=20).exp()
                     plain, clipped = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * advantage
                     loss = -(torch.where(clipped < plain, clipped, plain).sum() + soft) * scale * weight

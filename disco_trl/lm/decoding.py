@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..devices import upload
 from .heads import Head
 from .prompts import Ids
 from .steppers import Stepper
@@ -32,8 +33,8 @@ def decode(
 ) -> Decoded:
     """Complete each prompt once. `uniforms`, `(samples, tokens, 2)`, is the only source of randomness."""
     cap, device = uniforms.shape[1], stepper.network.device
-    uniforms = uniforms.to(device, torch.float32 if device.type == "mps" else torch.float64)
-    stops = torch.tensor(stop_ids, dtype=torch.long, device=device)
+    uniforms = upload(uniforms.to(torch.float32 if device.type == "mps" else torch.float64), device)
+    stops = upload(torch.tensor(stop_ids, dtype=torch.long), device)
     alive = torch.ones(len(prompts), dtype=torch.bool, device=device)
     lengths = torch.zeros(len(prompts), dtype=torch.long, device=device)
     drawn = []

@@ -12,6 +12,7 @@ from numpy.random import default_rng
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..devices import upload
 from .agreement import Agreement
 from .decoding import Decoded, decode
 from .heads import Head, head_of
@@ -182,7 +183,7 @@ class LanguageModel:
             torch.cat([getattr(part, name) for part in parts])[back] for name in ("ids", "lengths", "log_probs")
         )
         kept = [part.slopes for part in parts if part.slopes is not None]
-        return Decoded(ids, lengths, log_probs, torch.cat(kept)[back] if kept else None)
+        return Decoded(ids, lengths, log_probs, torch.cat(kept)[upload(back, kept[0].device)] if kept else None)
 
     def score(self, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
         """Per-token log-probabilities, shaped like `ids`, and 0 past each length."""
@@ -226,7 +227,7 @@ class LanguageModel:
         tokens = min(self._max_tokens(width, backward), samples * width)
         if backward and self.memory.checkpoints(width) and self.world.whole is nullcontext:
             self.network.enable_checkpointing()  # Sharded processes would all have to decide alike.
-        return plan_chunks(self.network, self.shortcuts, prompts, unpadded(ids, lengths), tokens)
+        return plan_chunks(self.network, self.shortcuts, prompts, ids, lengths, tokens)
 
     def differentiate(
         self,
@@ -249,12 +250,12 @@ class LanguageModel:
         with self._autocast():
             states, node = chunk_states(self.network, self.shortcuts, chunk, through)
             values, slopes = (
-                None if part is None else part[chunk.at].to(states.device) for part in known or [None] * 2
+                None if part is None else upload(_picked(part, chunk), states.device) for part in known or [None] * 2
             )
             if values is None or slopes is None:
                 log_probs = self.head.log_probs(states, node, ids[chunk.at], values)
             else:
-                log_probs = with_slopes(values, states[node.to(states.device)], slopes)
+                log_probs = with_slopes(values, states[upload(node, states.device)], slopes)
             if soft_targets is None:
                 return log_probs, log_probs.new_zeros(())
             options, weights = soft_targets[0][chunk.at].long(), soft_targets[1][chunk.at]
@@ -265,7 +266,7 @@ class LanguageModel:
     @contextmanager
     def differentiable(self) -> Iterator[None]:
         """Covers forward and backward. Only layers that checkpoint are in training mode, since they need it to."""
-        StaticStepper.release_all(but=self._static)
+        self._static.make_room()
         model = self.network.model.eval()
         for module in model.modules():
             module.training = vars(module).get("gradient_checkpointing") is True
@@ -318,6 +319,10 @@ class LanguageModel:
         elif self.chunk_tokens:  # Its only large pass is over the distinct prompts.
             most = min(most, self.chunk_tokens * each // prompt)
         return stepper, max(1, min(most, self.chunk_samples or most))
+
+
+def _picked(values: Tensor, chunk: Chunk) -> Tensor:
+    return values[tuple(upload(index, values.device) for index in chunk.at)]
 
 
 def _width(prompts: list[Ids], ids: Tensor) -> int:

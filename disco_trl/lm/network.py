@@ -12,7 +12,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
+from ..devices import upload
 from ..scorers.models import embedding_rows
+from .kinds import Model
 from .prompts import Ids
 from .weights import is_four_bit
 
@@ -56,7 +58,7 @@ class Shortcuts:
 class Network:
     """A transformers model, bare or with adapters."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         self.base = (
             model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
@@ -171,7 +173,7 @@ class Network:
             inputs["output_router_logits"] = False  # The balancing loss is unused, and fails on a tree-shaped mask.
         taken: list[Tensor] = []
 
-        def take(module: Any, arguments: tuple) -> tuple:
+        def take(module: torch.nn.Module, arguments: tuple) -> tuple:
             place = next(module.parameters(), arguments[0]).device  # A device map may put the layer elsewhere.
             taken.append(arguments[0] if place.type == "meta" else arguments[0].to(place))
             return (arguments[0][..., :0, :], *arguments[1:])
@@ -189,7 +191,7 @@ class Network:
         width = max(map(len, rows))
         ids = [(0,) * (width - len(row)) + row if left else row + (0,) * (width - len(row)) for row in rows]
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        return torch.tensor(ids, device=self.device), (mask.flip(1) if left else mask).long().to(self.device)
+        return upload(torch.tensor(ids), self.device), upload((mask.flip(1) if left else mask).long(), self.device)
 
     def additive(self, visible: Tensor) -> Tensor:
         """A boolean attention mask in the form that both eager and SDPA attention take."""

@@ -18,6 +18,8 @@ from .prompts import Ids
 from .steppers import CachedStepper, Step
 
 _GRAPHS = 16
+# A cache of up to this many bytes may stay while another model works, which saves capturing its graphs again.
+_SMALL = 256 << 20
 
 
 def static_shape(rows: int, length: int) -> tuple[int, int]:
@@ -50,10 +52,15 @@ class StaticStepper(CachedStepper):
         self.release()
 
     @classmethod
-    def release_all(cls, but: "StaticStepper | None" = None) -> None:
+    def release_all(cls) -> None:
         for stepper in cls._all:
-            if stepper is not but:
-                stepper.release()
+            stepper.release()
+
+    def make_room(self) -> None:
+        """Release other models' large caches, since each model's plan counts only its own."""
+        for other in self._all:
+            if other is not self and sum(flat.nbytes for flat in other._memory) > _SMALL:
+                other.release()
 
     def release(self) -> None:
         """Give back the cache and the graphs."""
@@ -115,7 +122,8 @@ class StaticStepper(CachedStepper):
         held = self._memory[0] if self._memory else None
         if held is None or (held.device, held.dtype) != kind or len(held) < math.prod(shapes[0]):
             del held
-            self.release_all()  # Each model's plan leaves room for one such cache.
+            self.release()
+            self.make_room()
             self._memory = [torch.zeros(math.prod(shape), device=kind[0], dtype=kind[1]) for shape in shapes]
         return [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._memory, shapes, strict=True)]
 

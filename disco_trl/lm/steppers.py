@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..devices import upload
 from ..maths.groups import index_of
 from .network import Network
 from .prompts import Ids
@@ -26,7 +27,7 @@ class Stepper:
 
     def start(self, prompts: list[Ids], new_tokens: int) -> Step:
         node, distinct = index_of(prompts)
-        return self._prefill(distinct), node.to(self.network.device)
+        return self._prefill(distinct), upload(node, self.network.device)
 
     def advance(self, node: Tensor, tokens: Tensor, alive: Tensor) -> Step | None:
         """Samples that still agree share a row, and finished ones are dropped."""

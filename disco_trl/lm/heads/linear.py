@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...devices import upload
 from ..products import sliced
 from .plain import LOG2_E, ModuleHead, blocks
 
@@ -65,7 +66,7 @@ class _LinearHead(ModuleHead):
 
     def _from_gaps(self, weight: Tensor, states: Tensor, *per_token: Tensor) -> Tensor:
         """`weighted_log_probs`. Log-probabilities differ as their logits do, so only the options' rows are needed."""
-        node, tokens, log_probs, options, weights = (values.to(states.device) for values in per_token)
+        node, tokens, log_probs, options, weights = (upload(values, states.device) for values in per_token)
         ids, shares = torch.cat([options, tokens[:, None]], 1), torch.cat([weights, -weights.sum(1, keepdim=True)], 1)
         rows = nn.functional.embedding_bag(ids, weight, per_sample_weights=shares.to(weight.dtype), mode="sum")
         gaps = (states[node].float() * rows).sum(1)

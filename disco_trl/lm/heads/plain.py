@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ...devices import upload
 from ..draws import draw_evenly, draw_one
 
 LOG2_E = math.log2(math.e)
@@ -50,7 +51,7 @@ class Head:
         The options are the `listed` tokens, at their exact probabilities, and `draws` draws that share the rest.
         `offsets` holds a uniform number for each token.
         """
-        found, listed = [], listed.to(states.device)
+        found, listed = [], upload(listed, states.device)
         for block, own, chosen, offset in blocks(states, node, tokens, offsets):
             log_probs, masses, totals = self._in_place_log_probs(block, own, chosen)
             exact, size = _at(masses, own[:, None], listed), masses.shape[2]
@@ -130,7 +131,7 @@ def blocks(states: Tensor, node: Tensor, *per_token: Tensor) -> Iterator[tuple[T
     # A narrow model's time goes to passes over the logits, which are quicker while those fit a CPU's cache.
     rows = (64 if states.shape[1] < 512 else 256) if states.is_cpu else 2048
     sizes = (node // rows).bincount().tolist()
-    shares = (values.to(states.device).split(sizes) for values in (node % rows, *per_token))
+    shares = (upload(values, states.device).split(sizes) for values in (node % rows, *per_token))
     return zip(states.split(rows), *shares, strict=True)
 
 
