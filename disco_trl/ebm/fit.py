@@ -113,6 +113,7 @@ class FitReport:
 
     @property
     def lambdas(self) -> Record:
+        """λ by feature; with `moments_by`, by feature and then group."""
         return self._by_feature("lambdas")
 
     @property
@@ -155,3 +156,6 @@ class FitReport:
 
     def __str__(self) -> str:
         return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()

@@ -121,6 +121,9 @@ class Evaluation:
             flat[str(quantity)], flat[f"{quantity}_se"] = measure.value, measure.stderr
         return {**flat, **goals(self.target), **self.figures}
 
+    def _repr_html_(self) -> str:
+        return (self.comparison if self.base else self.table)(self.tolerance)._repr_html_()
+
     def table(self, tolerance: float | None = None) -> Table:
         """A row per measure with its 95% interval and, if it has a goal, its verdict. Then the `figures`."""
         wanted, verdicts, rows = self.goals, self.verdicts(tolerance), Table()

@@ -8,10 +8,10 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..ebm.saving import write_text
-from ..kinds import Record
 from ..measuring.statistics import LABELS
 from ..training import folders
 from ..training.trainer import DistributionalTrainer
+from .notebook import Report
 from .record import migrated, run_record
 
 __all__ = ["folder_of", "render_report", "run_record", "write_report"]
@@ -24,7 +24,7 @@ def folder_of(output_dir: str | Path) -> Path:
 
 def write_report(
     trainer: DistributionalTrainer, tolerance: float | None = None, max_samples: int | None = None
-) -> Record:
+) -> Report:
     """Evaluate if need be, then write `_report/report.html`, `_report/run.json` and `figures/*.png` in `output_dir`.
 
     Args:
@@ -34,16 +34,17 @@ def write_report(
 
     Returns:
         The record that the page shows, with its `results`, its `verdict` as a sentence, and as one word, its `outcome`.
+        A notebook shows it with its figures.
     """
     record = run_record(trainer, tolerance, max_samples)
     if trainer.args.should_save:
         trainer.output.claim(Path(trainer.args.output_dir))
         write_text(folder_of(trainer.args.output_dir) / "run.json", json.dumps(record, ensure_ascii=False))
-        render_report(trainer.args.output_dir)
-    return record
+        return Report(record, render_report(trainer.args.output_dir).images)
+    return Report(record, {})
 
 
-def render_report(output_dir: str | Path) -> Record:
+def render_report(output_dir: str | Path) -> Report:
     """Write the page and the figures from a run's stored record. No model is loaded."""
     from .figures import draw_figures
 
@@ -60,4 +61,4 @@ def render_report(output_dir: str | Path) -> Record:
         file.with_name("report.html"),
         environment.get_template("page.html.jinja").render(images=images, labels=LABELS, **record),
     )
-    return record
+    return Report(record, images)

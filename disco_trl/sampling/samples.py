@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from ..ebm.tables import Table
 from ..kinds import Fields, Record, Text
+from ..scorers.calling import text_of
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.completions)
+
+    def _repr_html_(self) -> str:
+        rows = zip(self.prompts, self.completions, self.features, strict=True)
+        table = Table({"prompt": text_of(prompt), "completion": text_of(text), **own} for prompt, text, own in rows)
+        return table._repr_html_()
 
 
 def require_counts(**counts: object) -> None:
