@@ -2,12 +2,6 @@ site_name: disco_trl
 theme:
   name: material
   font: false
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options: {show_root_heading: true, show_root_full_path: false, show_source: false, heading_level: 3}
 markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
 validation: {anchors: warn, omitted_files: warn}
 nav:
@@ -27,6 +21,7 @@ nav:
       - Save, resume and publish: hub.md
       - Command line: command-line.md
   - Reference:
+      - Settings: settings.md
       - API: api.md
       - Logged metrics: metrics.md
       - Limits: limits.md
@@ -35,7 +30,6 @@ nav:
       - Benchmarks: benchmarks.md
       - Learning beside baselines: learning.md
       - Architecture: architecture.md
-hooks: [docs/settings_table.py]
 exclude_docs: |
   *.py
   __pycache__/

@@ -83,6 +83,11 @@ def test_examples_import_only_what_the_manual_shows():
                 assert all(re.search(rf"\b{alias.name}\b", manual) for alias in node.names), path.name
 
 
+def test_the_reference_is_current():
+    for page, write in runpy.run_path(str(ROOT / "docs" / "reference.py"))["PAGES"].items():
+        assert (ROOT / "docs" / page).read_text() == write(), "Run python docs/reference.py"
+
+
 def test_no_example_is_left_out():
     helpers = {"common.py", "reviews.py", "code_model.py", "compilable_code.py"}
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, *helpers}

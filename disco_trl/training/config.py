@@ -37,11 +37,11 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
 
     features: dict | str | None = option(None, "Scorers by name. A feature without a moment is only logged.")
     moments: dict | str | None = option(
-        None, "Per feature, a mean or (low, high) with None for an open side. Or a corpus, whose means to match."
+        None, "Each feature's goal: a mean, or (low, high) with None for an open side. Or a corpus to match."
     )
     constraints: list[str] | None = option(None, "Binary features, by name or as scorers, that must always be 1.")
     moments_by: str | None = option(None, "'prompt' or a column: moments hold in each group, not just on average.")
-    beta: float = option(0.05, "The KL coefficient of the reward.")
+    beta: float = option(0.05, "The KL coefficient of the reward. A lower one moves the model further.")
     reward_weights: list[float] | None = option(None, "The weights of reward_funcs in their sum.")
     temperature: float = option(1.0, "Tempers both the base model and the policy, so it is part of the target.")
     max_completion_length: int = option(32, "The length cap, in tokens.")
@@ -54,14 +54,14 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         "'js', 'kl', 'reverse_kl', 'tv', 'chi2', a number in (0, 1), or a function from log w to h(w). "
         "Unset: 'js', or 'reverse_kl' with rewards and no constraint.",
     )
-    match_moments: bool = option(True, "Correct the training weights until the policy itself has the moments.")
+    match_moments: bool = option(True, "Push on until the tuned model itself meets the goals for its means.")
     constraint_rate: float | None = option(
         None, "Sharpen the policy until this share of samples meets the constraints."
     )
     token_credit: bool = option(
         True, "Give each token its own advantage from a small critic, and under 'js', guide it."
     )
-    warm_start: bool = option(True, "If the target is rare, first learn from the pool that fitted lambda.")
+    warm_start: bool = option(True, "If the target is rare, first learn from the samples that the fit drew.")
     num_generations: int | None = option(None, "Completions per prompt. Unset: up to 8, or more with few prompts.")
     proposal: str = option("policy", "What draws training samples: 'policy', or GDC's 'lagged' copy of it.")
     num_iterations: int = option(1, "Passes over each batch of samples.")
@@ -76,7 +76,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     stop_tolerance: float | None = option(None, "Stop once each group has moments this close and the loss is level.")
 
     fit_samples: int | None = option(
-        None, "The first pool for fitting lambda, which grows while it is too thin. Unset: 1,024."
+        None, "Samples that the fit starts with. It draws more while it needs them. Unset: 1,024."
     )
     max_fit_samples: int | None = option(
         None, "The most draws for a fit. Unset: 131,072 to reach the goals, and 4,194,304 to make them precise."
