@@ -42,8 +42,7 @@ def decode(
         step = stepper.start(prompts, cap)
         for position in range(cap):
             states, node = step
-            place = states.device  # That of the output layer, which a device map may put last.
-            tokens, log_probs, slope = head.sample(states, node.to(place), uniforms[:, position].to(place), slopes)
+            tokens, log_probs, slope = stepper.sample(head, states, node, uniforms[:, position], slopes)
             tokens, log_probs = tokens.to(device), log_probs.to(device)
             drawn.append((tokens.masked_fill(~alive, 0), log_probs.masked_fill(~alive, 0), slope))
             lengths += alive

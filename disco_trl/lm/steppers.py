@@ -13,10 +13,12 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..devices import upload
 from ..maths.groups import index_of
+from .heads import Head
 from .network import Network
 from .prompts import Ids
 
 Step = tuple[Tensor, Tensor]
+Draw = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Stepper:
@@ -36,6 +38,11 @@ class Stepper:
         if not len(branches):
             return None
         return self._extend(branches // size, branches % size), torch.zeros_like(node).masked_scatter_(alive, rows)
+
+    def sample(self, head: Head, states: Tensor, node: Tensor, uniforms: Tensor, slopes: bool) -> Draw:
+        """`head.sample` for the latest step."""
+        place = states.device  # That of the output layer, which a device map may put last.
+        return head.sample(states, node.to(place), uniforms.to(place), slopes)
 
     def finish(self) -> None:
         vars(self).pop("cache", None)
