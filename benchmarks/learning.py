@@ -106,7 +106,8 @@ def run(name, method, setting, seed, scale=1.0):
         samples = trainer.state.global_step * trainer.args.per_device_train_batch_size + trainer.fit_samples_drawn
     costs = {"seconds": clock() - start, "samples": samples, "calls": counter.calls}
     distances = {"start": held_out.kl_p_a, "kl_p_pi": held_out.kl(trainer.policy)}
-    return costs | distances | outcome(trainer, task, max(int(MEASURED * scale), 256))
+    fresh = MEASURED if "moments" in task.fields else MEASURED // 2
+    return costs | distances | outcome(trainer, task, max(int(fresh * scale), 256))
 
 
 def key(name, method, setting, seed, scale=1.0):

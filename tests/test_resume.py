@@ -182,7 +182,8 @@ def test_every_format_still_opens(tmp_path, version):
     saved = torch.load(FIXTURES / f"format-{version}/checkpoint-7/optimizer.pt")["param_groups"][0]["lr"]
     assert saved / 2 <= rates.used[0] <= saved
     fields = torch.load(FIXTURES / "format-3/checkpoint-7/disco_state_0.pt")["state"]
-    assert trainer.learner.state_dict().keys() == {key for key in fields if not key.startswith("baseline/")}
+    gained = {f"brake/{key}" for key in trainer.learner.brake.saved}  # A component that a record lacks starts anew.
+    assert trainer.learner.state_dict().keys() == {key for key in fields if not key.startswith("baseline/")} | gained
 
 
 def test_format_2_migrates_to_the_fields_of_format_3():

@@ -8,6 +8,7 @@ from ..ebm.target import Target
 from ..lm.model import LanguageModel
 from ..maths.divergences import Divergence
 from .collector import Collector
+from .controllers.brake import Brake
 from .controllers.guard import Guard
 from .controllers.handover import Handover
 from .controllers.moments import MomentCorrection
@@ -61,6 +62,8 @@ def assemble(
         moments=MomentCorrection(match_moments),
         sharpening=Sharpening(constraint_rate),
         rate=LearningRate(learning_rate, search_rate, step_kl),
+        # Sharpening leaves p on purpose, and reverse KL has no Z to measure progress by.
+        brake=Brake(search_rate and step_kl is None and not constraint_rate and divergence != "reverse_kl"),
         stopping=Stopping(stop_tolerance, constraint_rate or 0.0, estimator.converged),
         refit=Refit(target),
     )

@@ -126,6 +126,7 @@ class FDivergence(Estimator):
             loss=jensen_shannon(log_w, ratio),
             mean_reward=float((ratio * rewards).mean()),
             informative=float(gains.sum() ** 2 / gains.square().sum()) if gains.any() else 0.0,
+            weights=(log_w + total(batch.log_pi) - total(batch.log_q)).exp(),
         )
 
     def update(self, signals: Signals, estimate: Estimate) -> None:
@@ -150,7 +151,7 @@ class ReverseKL(Estimator):
             )
         else:
             tokens = advantages(log_w, ratio, batch.group, mean if self.baseline is None else self.baseline)[:, None]
-        return Estimate(_checked(tokens, batch), 0.0, stats.distance, mean, informative=math.inf)
+        return Estimate(_checked(tokens, batch), 0.0, stats.distance, mean, math.inf, torch.zeros_like(log_w))
 
 
 def _for_partition(signals: Signals) -> tuple[list[str], Tensor, Tensor, Tensor]:

@@ -105,6 +105,7 @@ class Estimate:
         loss: The distance that training lowers.
         mean_reward: The mean of h(w), for the running baseline.
         informative: How many of the samples, in effect, show the way toward p.
+        weights: p/q under the corrected target, `(samples,)`. They are 0 where Z is unknown.
     """
 
     advantages: Tensor
@@ -112,3 +113,4 @@ class Estimate:
     loss: float
     mean_reward: float
     informative: float
+    weights: Tensor

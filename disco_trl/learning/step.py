@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..critics.base import Critic, Rollout, Tilted
-from ..ebm.records import Drawn
+from ..ebm.records import Drawn, total
 from ..ebm.target import Target
 from ..lm.prompts import Prompt
 from ..lm.world import World
 from ..state import Stateful, keys
 from .collector import Collector
+from .controllers.brake import Brake
 from .controllers.guard import Guard
 from .controllers.handover import Handover
 from .controllers.moments import MomentCorrection
@@ -49,11 +50,12 @@ class Learner(Stateful):
     moments: MomentCorrection
     sharpening: Sharpening
     rate: LearningRate
+    brake: Brake
     stopping: Stopping
     refit: Refit
 
     def __post_init__(self) -> None:
-        controllers = keys("guard", "handover", "moments", "sharpening", "rate", "stopping", "refit")
+        controllers = keys("guard", "handover", "moments", "sharpening", "rate", "brake", "stopping", "refit")
         self.saved = keys("collector", "estimator", "probe") | controllers | {self.critic.name: "critic"}
 
     @contextmanager
@@ -94,6 +96,7 @@ class Learner(Stateful):
         self.estimator.update(signals, estimate)
         if self.estimator.needs_critic(batch):
             critic.update(batch, tilted, clock.remaining)
+        self.brake.update(total(batch.log_pi) - total(batch.log_a), signals.ratio, estimate.weights)
         self.moments.update(stats, clock)
         self.sharpening.update(stats.pass_rate, clock)
         self.stopping.update(stats, estimate.loss)
@@ -126,6 +129,8 @@ class Learner(Stateful):
     def _rate_factors(self, estimate: Estimate, stats: Statistics, clock: Clock) -> dict[str, float]:
         landing = self.moments.enabled and bool(self.target.steered)
         automatic = self.rate.automatic_factors(estimate, stats.samples, clock.remaining if landing else 1.0)
+        if self.brake.enabled:
+            automatic["brake"] = self.brake.rate_factor
         return automatic | ({} if self.stopping.tolerance is None else {"cooling": self.stopping.rate_factor})
 
     def _roll_back(self, problem: str, optimizer: Optimizer) -> None:
@@ -134,7 +139,7 @@ class Learner(Stateful):
         self.guard.roll_back()
         drop_momentum(optimizer)
         self.rate.back_off()
-        for part in (self.estimator, self.handover, self.moments, self.stopping):
+        for part in (self.estimator, self.handover, self.moments, self.brake, self.stopping):
             part.reset()
         if self.guard.recoveries > 1:  # A lower rate did not help, so the critic is the suspect.
             self.estimator.token_credit = False
