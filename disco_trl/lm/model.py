@@ -159,18 +159,12 @@ class LanguageModel:
         return self.memory.retrying(lambda: self._decode(prompts, uniforms, slopes), size)
 
     def _decode(self, prompts: list[Ids], uniforms: Tensor, slopes: bool) -> Decoded:
-        shortcuts, network = self.shortcuts, self.network
         slopes = slopes and self.head.gives_slopes
-        slopes = slopes and uniforms.numel() * 2 * network.config.hidden_size <= self.memory.spare
+        slopes = slopes and uniforms.numel() * 2 * self.network.config.hidden_size <= self.memory.spare
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
         parts, start = [], 0
         each = round(len(prompts) / len(set(prompts)))
-        with torch.no_grad(), ExitStack() as stack:
-            if shortcuts.spread:
-                stack.enter_context(spread_over_cores(network.model))
-            stack.enter_context(self.running())
-            if shortcuts.merge:
-                stack.enter_context(self._merged.applied(shortcuts.autocast, keep=shortcuts.static))
+        with self.decoding():
             while start < len(order):
                 stepper, most = self._stepper(len(prompts[order[start]]), each)
                 left = len(order) - start
@@ -184,6 +178,23 @@ class LanguageModel:
         )
         kept = [part.slopes for part in parts if part.slopes is not None]
         return Decoded(ids, lengths, log_probs, torch.cat(kept)[upload(back, kept[0].device)] if kept else None)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """As `running`, with the shortcuts that serve one token at a time."""
+        shortcuts = self.shortcuts
+        with torch.no_grad(), ExitStack() as stack:
+            if shortcuts.spread:
+                stack.enter_context(spread_over_cores(self.network.model))
+            stack.enter_context(self.running())
+            if shortcuts.merge:
+                stack.enter_context(self._merged.applied(shortcuts.autocast, keep=shortcuts.static))
+            yield
+
+    def plain_stepper(self, prompt: int, each: int) -> tuple[Stepper, int]:
+        """A stepper whose samples may change rows between tokens, and how many fit in memory."""
+        self._drop_failed()
+        return self._stepper(prompt, each, self.shortcuts.without(["static", "branch"]))
 
     def score(self, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
         """Per-token log-probabilities, shaped like `ids`, and 0 past each length."""
@@ -303,9 +314,9 @@ class LanguageModel:
         planned = self.memory.tokens(width, backward, not self.shortcuts.head)
         return min(self.chunk_tokens or planned, planned) if self.memory.shrunk else self.chunk_tokens or planned
 
-    def _stepper(self, prompt: int, each: int) -> tuple[Stepper, int]:
+    def _stepper(self, prompt: int, each: int, shortcuts: Shortcuts | None = None) -> tuple[Stepper, int]:
         """How to decode about `each` samples per prompt of up to this length, and how many at once fit in memory."""
-        network, shortcuts, new = self.network, self.shortcuts, self.max_new_tokens
+        network, shortcuts, new = self.network, shortcuts or self.shortcuts, self.max_new_tokens
         stepper = (CachedStepper if shortcuts.cache else Stepper)(network, shortcuts.head)
         # A row's own tokens are kept fewer than its prompt's, since every sample attends to them all.
         width, length = min(each, prompt // new), prompt + new
