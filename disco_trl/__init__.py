@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .measuring.audit import audit
     from .measuring.descriptive import descriptive_gap, measure_moments
     from .sampling.qrs import QRS
+    from .served import Served
     from .training.config import GDCConfig
     from .training.trainer import DistributionalTrainer
 
@@ -23,6 +24,7 @@ __all__ = [
     "DistributionalTrainer",
     "GDCConfig",
     "Proposal",
+    "Served",
     "Table",
     "Target",
     "UnreachableError",
@@ -39,6 +41,7 @@ _HOMES = {
     "GDCConfig": "training.config",
     "Proposal": "ebm.proposal",
     "QRS": "sampling.qrs",
+    "Served": "served",
     "Table": "ebm.tables",
     "Target": "ebm.target",
     "UnreachableError": "ebm.fitting",

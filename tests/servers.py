@@ -1,4 +1,4 @@
-"""Stand-ins on the loopback interface for two remote services: the Hub and a vLLM server."""
+"""Stand-ins on the loopback interface for remote services: the Hub, a vLLM server and a hosted model."""
 
 import base64
 import hashlib
@@ -6,23 +6,41 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import unquote, urlparse
 
 COMMIT = "a" * 40
 
 
+class Refusal(NamedTuple):
+    status: int
+    message: str
+
+
+def chat_reply(text):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+    return {"choices": [choice], "usage": {"completion_tokens": 2}}
+
+
 @contextmanager
-def serving(answer):
-    """`answer(path, body)` returns JSON data, bytes, or None for a missing file."""
+def serving(answer, seen=None):
+    """`answer(path, body)` returns JSON data, bytes, a `Refusal`, or None for a missing file. `seen` gains headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self):
+            if seen is not None:
+                seen.append({name.lower(): value for name, value in self.headers.items()})
             found = answer(
                 unquote(urlparse(self.path).path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
             )
+            status = 404 if found is None else 200
+            if isinstance(found, Refusal):
+                status, found = found.status, {"error": {"message": found.message}}
             data = found if isinstance(found, bytes) else json.dumps(found).encode()
-            self.send_response(404 if found is None else 200)
+            self.send_response(status)
             headers = {"Content-Length": len(data), "ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT}
+            if not isinstance(found, bytes):
+                headers["Content-Type"] = "application/json"
             for name, value in (headers | ({"X-Error-Code": "EntryNotFound"} if found is None else {})).items():
                 self.send_header(name, value)
             self.end_headers()
@@ -35,7 +53,7 @@ def serving(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:

@@ -25,6 +25,7 @@ One YAML file serves every command. Its keys are the options' names, and flags o
   --features JSON             scorers by name, such as '{"she": {"type": "keywords", "words": ["she"]}}'
   --moments JSON              the wanted means, such as '{"she": 0.5}'
   --constraints NAME ...      features that must always hold
+  --base_url URL              an OpenAI-compatible server that holds the model, for audit and sample
   --json                      print results as JSON
   audit:  --check             exit with status 1 unless every goal is shown to be within --tolerance
   train:  --dry_run           stop after the fit and the estimate of the time

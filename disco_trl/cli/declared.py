@@ -13,6 +13,7 @@ from .. import scorers
 from ..lm.loading import load_model
 from .files import load_rows, read_lines
 from .options import Options
+from .servers import served
 
 
 def build_scorer(data: Any) -> Any:
@@ -36,6 +37,8 @@ def build_scorer(data: Any) -> Any:
             raise ValueError(f"{key}: {data[key]!r} would be one phrase. Write a list: [{data[key]}].")
         elif isinstance(data[key], list):
             data[key] = [str(word) if type(word) is int else word for word in data[key]]
+    if isinstance(data.get("model"), dict):
+        data["model"] = served(data["model"])
     if "scorers" in data:
         data["scorers"] = [build_scorer(part) for part in data["scorers"]]
     if data.get("type") == "lift" and "function" in data:
@@ -94,6 +97,10 @@ def prompts(options: Options, evaluation: bool = False) -> Any:
 
 def model(options: Options, name: str | None = None) -> Any:
     """The base model, or another loaded in the same way. An adapter finds its base under the name that it has now."""
+    job = options.job
+    if job.base_url:
+        access = {"base_url": job.base_url, "api_key_env": job.api_key_env, "concurrency": job.concurrency}
+        return served({**access, "model": name or options.model.model_name_or_path})
     settings: Any = dict(options.config.model_init_kwargs or {})  # type: ignore[arg-type]
     if name not in (None, options.model.model_name_or_path):
         settings.pop("revision", None)

@@ -28,6 +28,9 @@ class JobArguments:
     prompt_column: str = option("prompt", "The column that holds the prompts.")
     corpus: str | None = option(None, "A source of texts, whose feature means become the moments.")
     reward_funcs: list[str] | None = option(None, "Rewards: model names, module:function, or in YAML, scorers.")
+    base_url: str | None = option(None, "audit, sample: an OpenAI-compatible server that holds model_name_or_path.")
+    api_key_env: str | None = option(None, "The environment variable that holds that server's key.")
+    concurrency: int = option(16, "The most requests to that server at once.")
     json: bool = option(False, "Print results as JSON.")
     dry_run: bool = option(False, "train: stop after the fit and the estimate of the time.")
     overwrite: bool = option(False, "train: replace the run in output_dir. sample: replace output_file.")
@@ -100,7 +103,8 @@ def parse(arguments: list[str], results: TextIO) -> Options:
     actions = {action.dest: action for action in reversed(reader._actions)}
     given, unknown = reader.parse_known_args(arguments)
     for flag in unknown[:1]:
-        raise ValueError(f"{flag} is not an option. {suggestion(flag.lstrip('-').split('=')[0], actions)}")
+        flag = flag.partition("=")[0]  # Its value may be a key.
+        raise ValueError(f"{flag} is not an option. {suggestion(flag.lstrip('-'), actions)}")
     if given.config_file is not None:
         values = _read_yaml(Path(given.config_file))
         for key, value in values.items():

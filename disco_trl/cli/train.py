@@ -20,6 +20,8 @@ from .shared import emit
 
 def train(options: Options) -> int:
     job, config = options.job, options.config
+    if job.base_url:
+        raise ValueError("A model behind a server cannot be trained. Remove base_url, or use audit or sample.")
     folder, resume = Path(config.output_dir), config.resume_from_checkpoint
     resume = {"last": True, "true": True, "false": None}.get(str(resume).lower(), resume)
     goes_on = resume is True or (resume and Path(resume).resolve().parent == folder.resolve())

@@ -14,6 +14,7 @@ from ..lm.loading import load_like, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..scorers.calling import text_of
+from ..served import NO_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def as_sampler(proposal: Sampler | Proposal | ModelSource | None, reference: Lan
     """Accept None for the reference, a `Proposal`, or a model or its name."""
     if isinstance(proposal, Sampler):
         return proposal
+    if reference.served and proposal is not None:
+        raise ValueError(NO_WEIGHTS)
     if not isinstance(proposal, Proposal):
         proposal = Proposal(proposal)
     lm = reference if proposal.model is None else sibling(proposal.model, reference)

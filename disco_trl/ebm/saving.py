@@ -16,6 +16,7 @@ from ..lm.identity import check_identity, identify
 from ..lm.kinds import ModelSource, TokenizerSource
 from ..lm.loading import load_base, load_model
 from ..scorers.base import to_dict
+from ..served import Served
 from .fit import FitReport
 from .scorer_places import relocated
 
@@ -178,9 +179,14 @@ def load(
         raise ValueError(f"The saved target has no scorers named {sorted(unknown)}. It has {list(dict(saved))}.")
     for role in ("features", "reward_funcs"):
         arguments[role] = {name: scorers.get(name, scorer) for name, scorer in arguments[role].items()}
+    if record["base_model"].get("served", False) != isinstance(model, Served):
+        name = record["base_model"]["name"]
+        if isinstance(model, Served):
+            raise ValueError(f"The target was made for the weights of {name!r}, and a Served model has none to check.")
+        raise ValueError(f"A saved target holds no server's address. Pass model=Served(base_url, {name!r}).")
     if model is None:
         model = load_base(record, source, hub_kwargs, init_kwargs)
-    else:
+    elif not isinstance(model, Served):
         model = load_model(model, init_kwargs, frozen=True)
     optional = {**hub_kwargs, "_raise_exceptions_for_missing_entries": False}
     if tokenizer is None and cached_file(str(run), "tokenizer_config.json", **optional):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ..kinds import Completion, Prompts
 from ..lm.model import LanguageModel, padded
 from ..lm.prompts import as_rows
+from ..lm.served import ServedModel
 from ..lm.texts import Texts
 from .records import Completions
 
@@ -12,9 +13,10 @@ from .records import Completions
 def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
     """The keywords with one entry per sample: TRL's, the dataset's other columns, and what we know of the prompt."""
     ids, contents = batch.completion_ids, [prompt.asked for prompt in batch.prompts]
+    text_of = lm.text if isinstance(lm, ServedModel) else Texts(lm).text
     completions = [
         text if isinstance(content, str) else [{"role": "assistant", "content": text}]
-        for content, text in zip(contents, map(Texts(lm).text, batch.prompts, ids), strict=True)
+        for content, text in zip(contents, map(text_of, batch.prompts, ids), strict=True)
     ]
     names = dict.fromkeys(name for prompt in batch.prompts for name in prompt.columns)
     columns: dict[str, list] = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
@@ -22,7 +24,7 @@ def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
     columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
     if lm.reading.format_1:
         columns["reads_as_format_1"] = [True] * len(ids)
-    elif lm.network.is_encoder_decoder or any(prompt.prefilled for prompt in batch.prompts):
+    elif not lm.served and (lm.network.is_encoder_decoder or any(prompt.prefilled for prompt in batch.prompts)):
         apart = " " * lm.network.is_encoder_decoder
         columns["prompt_separator"] = ["\n" if prompt.prefilled else apart for prompt in batch.prompts]
     if any(prompt.template_kwargs for prompt in batch.prompts):

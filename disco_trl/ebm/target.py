@@ -16,9 +16,11 @@ from ..lm.kinds import ModelSource, Rewards, TokenizerSource
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
+from ..lm.served import ServedModel
 from ..maths.groups import index_of
 from ..scorers.base import suggestion
 from ..scorers.calling import call_scorers, require_binary, text_of
+from ..served import Served
 from . import saving
 from .corpus import corpus_features
 from .declaration import declare, describe
@@ -34,7 +36,7 @@ class Target:
     """The distribution nearest to a model that obeys a declaration.
 
     Args:
-        model: The base model a: a name, folder or model. It must not be trained afterwards.
+        model: The base model a: a name, folder, model or `Served`. It must not be trained afterwards.
         processing_class: Its tokenizer, if that is not stored with it.
         features: Scorers by name.
         moments: Per feature, a mean or `(low, high)` with None for an open side. Or a corpus, whose means to match.
@@ -87,7 +89,11 @@ class Target:
             (model_init_kwargs or {}).get("token"),
         )
         self.beta = beta
-        if not isinstance(model, LanguageModel):
+        if isinstance(model, Served):
+            model = ServedModel(
+                model, max_completion_length, temperature, eos_token_id, max_prompt_length, chat_template_kwargs
+            )
+        elif not isinstance(model, LanguageModel):
             model = load_model(model, model_init_kwargs, frozen=True)
             model = LanguageModel(
                 model,

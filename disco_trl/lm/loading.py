@@ -13,6 +13,7 @@ from transformers.activations import NewGELUActivation
 
 from ..devices import process_device, with_defaults
 from ..kinds import Fields, Record
+from ..served import NO_WEIGHTS, Served
 from .adapters import SavedAdapter
 from .identity import is_base_of
 from .kinds import Model, ModelSource, TokenizerSource
@@ -44,6 +45,8 @@ def load_model(
         base: Where an adapter's base may be now, if it has moved.
         frozen: The checkpoint's own weights will not be trained.
     """
+    if isinstance(model, Served):
+        raise ValueError(NO_WEIGHTS)
     if not isinstance(model, str | Path):
         if quantization_config is not None or init_kwargs:
             raise ValueError("quantization_config and model_init_kwargs apply to a model name, not to a loaded model.")
@@ -86,7 +89,7 @@ def _architecture(config: transformers.PretrainedConfig) -> type[transformers.Pr
 def load_like(model: ModelSource, like: Model, init_kwargs: Fields | None = None) -> Model:
     """A model that will not be trained. A name is loaded with the options that `like` was, and then `init_kwargs`."""
     if not isinstance(model, str | Path):
-        return model
+        return load_model(model)
     name, given = like.config._name_or_path, _loaded_with(like)
     same = absolute(model) == absolute(name)
     options = {key: value for key, value in given.items() if same or key in _SHARED}

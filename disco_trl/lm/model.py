@@ -43,6 +43,9 @@ class LanguageModel:
         chunk_samples: The most samples decoded at once. None derives it likewise.
     """
 
+    # Whether it is behind a server, which gives only text.
+    served = False
+
     def __init__(
         self,
         model: PreTrainedModel,

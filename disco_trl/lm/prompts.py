@@ -106,6 +106,10 @@ class PromptEncoder:
             raise ValueError(f"Scorers receive their own {sorted(clashes)}. Rename that dataset column.")
         if "prompt" not in row and "input_ids" not in row:
             raise ValueError(f"A prompt needs a 'prompt' or 'input_ids' column, but this row has {list(row)}.")
+        columns = {key: value for key, value in row.items() if key not in _NOT_COLUMNS}
+        return replace(self._read(row), columns=columns)
+
+    def _read(self, row: Fields) -> Prompt:
         ids = _given_ids(row) if "input_ids" in row else None
         if self.lm.reading.format_1:
             prompt = Prompt(*format_1.prompt(self.lm, row, ids))
@@ -117,8 +121,7 @@ class PromptEncoder:
                 prompt = self._text(row["prompt"], ids)
             else:
                 prompt = self._chat(row, ids)
-        columns = {key: value for key, value in row.items() if key not in _NOT_COLUMNS}
-        return replace(prompt, ids=self._fitted(prompt.ids, prompt.content), columns=columns)
+        return replace(prompt, ids=self._fitted(prompt.ids, prompt.content))
 
     def _text(self, text: str, ids: Ids | None) -> Prompt:
         if ids is None:

@@ -1,5 +1,6 @@
 """Measure any model, or several side by side."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..kinds import Fields, Prompts, ScorerSpec
 from ..lm.kinds import ModelSource
+from ..lm.served import ServedModel
+from ..served import Served
 from .census import Census
 from .evaluation import Evaluation
 
@@ -31,10 +34,10 @@ def audit(
     """Each feature's moment with its 95% interval. Given a target, also KL(p‖π), KL(π‖a), TVD and ESS.
 
     Args:
-        models: A model or its name, a list of them, or a dict of them by label.
+        models: A model, its name or a `Served`, a list of them, or a dict of them by label.
         features: Scorers by name. A target brings its own.
         prompts: Strings, chats, rows or a dataset. None means unconditional generation.
-        target: A fitted target. The models must share its vocabulary.
+        target: A fitted target. The models must share its vocabulary. A `Served` gets no divergences.
         group_by: `"prompt"` or a column, to also measure each group. A target uses its `moments_by`.
         num_samples: Completions per model. More are drawn while a goal's verdict is open.
         max_samples: Where that stops. None means 16 times `num_samples`, or 4 times for each group.
@@ -76,17 +79,23 @@ def _evaluations(
     if target is None:
         for label, model in models.items():
             own = Target(model, model_init_kwargs=init_kwargs if isinstance(model, str | Path) else None, **declared)
-            yield (
-                label,
-                Evaluation.of(own, Census.take(Population.of(own, prompts, seed), own.reference, samples, seed)),
-            )
+            yield label, _alone(own, prompts, samples, seed)
         return
     target.require_fit()
-    population = Population.of(target, prompts, seed)
-    base = Census.take(population, target.reference, samples, seed, "base")
+    population, base, lm = Population.of(target, prompts, seed), None, target.reference
     for label, model in models.items():
+        if isinstance(model, Served):
+            own = copy.copy(target)
+            own.reference = ServedModel(model, lm.max_new_tokens, lm.temperature, None, None, lm.chat_template_kwargs)
+            yield label, _alone(own, prompts, samples, seed)
+            continue
         census = Census.take(population, sibling(model, target.reference, init_kwargs), samples, seed, "policy")
+        base = base or Census.take(population, lm, samples, seed, "base")
         yield label, Evaluation.against(target, census, base)
+
+
+def _alone(target: Target, prompts: Prompts, samples: int, seed: int) -> Evaluation:
+    return Evaluation.of(target, Census.take(Population.of(target, prompts, seed), target.reference, samples, seed))
 
 
 def _labelled(models: ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]) -> Mapping[str, ModelSource]:

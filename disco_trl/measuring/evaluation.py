@@ -43,7 +43,7 @@ class Evaluation:
                 found = between_prompts(target.values(census.panel.samples, [name])[:, 0], census.panel)
                 others.update({Quantity(kind, name): measure for kind, measure in found.items()})
         for n in (1, 2, 3):
-            if first.lengths.max() >= n:
+            if first.lengths.max() >= n and not census.lm.served:
                 others[Quantity(f"distinct_{n}")] = Measure.of(distinct(first.completion_ids, n))
         for name in declared.moments:
             # A built-in scorer that returns numbers counts something, and may be 2 however seldom.

@@ -162,7 +162,8 @@ class QRS:
                     row, drawn, accepted = {"prompt": text_of(prompt.asked), "exact": True}, 0, kept[index]
                     if job := jobs.get(index):
                         pool = plan.calibrator.pool(prompt)
-                        if not pool and (len(head) <= FEW_PROMPTS or (not plan.shared and index % stride == 0)):
+                        surveyed = len(head) <= FEW_PROMPTS or (not plan.shared and index % stride == 0)
+                        if not pool and surveyed and not self.sampler.lm.served:  # A server may charge for each draw.
                             (pool,) = plan.calibrator.draw([prompt], [request.calibration_samples or POOL])
                         row = summary.describe(plan, prompt, job.threshold, pool)
                         drawn, accepted = job.drawn, accepted + job.accepted

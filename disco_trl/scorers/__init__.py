@@ -1,6 +1,7 @@
 """Built-in features, constraints and rewards. Each is a TRL reward function, and they combine with `&`, `|`, `~`."""
 
 from .base import And, Not, Or, Scorer, from_dict, lift
+from .judge import Judge
 from .metric import Metric
 from .models import Classifier, RewardModel
 from .text import Compiles, Length, Regex, ValidJSON
@@ -10,6 +11,7 @@ __all__ = [
     "And",
     "Classifier",
     "Compiles",
+    "Judge",
     "Keywords",
     "Length",
     "Majority",

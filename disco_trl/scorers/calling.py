@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..kinds import Fields, ScorerFunction, Text
+from ..served import ServerError
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
@@ -111,6 +112,8 @@ def _guarded(
         try:
             result = pending if pending and not failures else _start(scorer, columns, extras)
             result = result.result() if isinstance(result, Future) and (pending or failures) else result
+        except ServerError:  # Its client has retried already.
+            raise
         except Exception as error:
             waits = _waits(error)
             if len(failures) >= len(waits):
