@@ -27,6 +27,18 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def take(values: torch.Tensor, *index: torch.Tensor) -> torch.Tensor:
+    """`values[index]`, for the host's indices or one mask of its, without waiting for the device."""
+    if not values.is_cpu and index[0].dtype == torch.bool:
+        index = index[0].nonzero(as_tuple=True)
+    return values[tuple(upload(each, values.device) for each in index)]
+
+
+def workplace() -> torch.device:
+    """Where to do a step's arithmetic on states and options: this process's GPU, or else the host."""
+    return device if gpu_module(device := process_device()) else torch.device("cpu")
+
+
 def process_device() -> torch.device:
     """This process's device. Creating Accelerate's state here would fix it before a trainer's config can."""
     if PartialState._shared_state:

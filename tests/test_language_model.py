@@ -183,7 +183,7 @@ def test_in_half_precision_the_checks_allow_rounding_and_no_more(family):
     lm = tiny.language_model(network, 8)
     assert lm.shortcuts.head and lm.shortcuts.share and lm.shortcuts.cache and 0 < lm.agreement.noise < 0.02
     for seed in range(8):
-        lm.sample_and_score(PROMPTS[: 1 + seed], lm.uniforms(1 + seed, seed))
+        lm.sample(PROMPTS[: 1 + seed], lm.uniforms(1 + seed, seed))
     if family != "t5":
         network.base_model.register_forward_hook(cached_passes_are_off_by(0.1), with_kwargs=True)
         assert not tiny.language_model(network).shortcuts.cache

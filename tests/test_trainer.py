@@ -292,14 +292,14 @@ def test_a_named_adapter_or_another_model_as_reference(tmp_path):
 
 
 @pytest.mark.parametrize("separate", [False, True])
-def test_in_half_precision_the_first_log_ratio_is_zero_and_the_gap_is_logged(tmp_path, separate):
+def test_in_half_precision_the_first_log_ratio_is_rounding_and_the_gap_is_logged(tmp_path, separate):
     arguments = {"peft_config": lora(), "ref_model": tiny.model("llama") if separate else None}
     if separate:
         arguments["ref_model"].requires_grad_(False)
     trainer = tiny.trainer(tmp_path, tiny.model("llama"), arguments=arguments, **SHORT, bf16=True, logging_steps=1)
     trainer.train()
     logs = trainer.state.log_history
-    assert logs[0]["kl_pi_a"] == 0 and 0 < logs[3]["sampling_gap"] < 0.1
+    assert abs(logs[0]["kl_pi_a"]) < 0.01 and 0 < logs[3]["sampling_gap"] < 0.1
 
 
 QUANTIZED = {

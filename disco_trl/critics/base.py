@@ -22,7 +22,7 @@ class Rollout(Drawn):
 
     Attributes:
         log_pi: Per token, under the policy.
-        states: A sketch of the reference's state before each token, `(samples, tokens, SKETCH)`.
+        states: A sketch of the reference's state before each token, `(samples, tokens, SKETCH)`, on any device.
     """
 
     log_pi: Tensor
@@ -80,7 +80,7 @@ class Critic(Stateful, ABC):
     """Predicts a prefix's worth, V, and perhaps that of each token that could follow it, Q.
 
     A prediction at a position reads only the tokens before it, so a batch may hold unfinished completions. `states`
-    are those of `survey`. Predicting changes nothing.
+    are those of `survey`. Predicting changes nothing. Its networks belong on `devices.workplace`.
 
     Attributes:
         name: Its key in a checkpoint.
@@ -96,7 +96,7 @@ class Critic(Stateful, ABC):
 
     @abstractmethod
     def values(self, batch: Completions, states: Tensor) -> Tensor:
-        """V before each token, in float64, `(samples, tokens)`."""
+        """V before each token, in float64 on the host, `(samples, tokens)`."""
 
     @abstractmethod
     def update(self, batch: Rollout, tilted: Tilted, remaining: float) -> None:
@@ -110,5 +110,5 @@ class Critic(Stateful, ABC):
         return torch.zeros(0, dtype=torch.long)
 
     def twist(self, batch: Completions, states: Tensor, tokens: Tensor) -> Tensor:
-        """Q less `level`, for candidate `tokens` at each position, `(samples, tokens, candidates)`."""
-        return torch.zeros(tokens.shape)
+        """Q less `level`, for candidate `tokens` at each position, `(samples, tokens, candidates)`, beside them."""
+        return torch.zeros(tokens.shape, device=tokens.device)

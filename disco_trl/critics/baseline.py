@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ..devices import take, upload
 from ..ebm.records import Completions
 from ..ebm.target import Target
 from ..state import blend, keys
@@ -32,16 +33,16 @@ class ReturnBaseline(Critic):
         return Trust(self.v.replay.additions >= READY_BATCHES, values=1.0, twist=0.0)
 
     def values(self, batch: Completions, states: Tensor) -> Tensor:
-        return (self.level or 0.0) + (self.spread or 1.0) * self.v(self.features(batch, states)).double()
+        return (self.level or 0.0) + (self.spread or 1.0) * self.v(self.features(batch, states)).cpu().double()
 
     def update(self, batch: Rollout, tilted: Tilted, remaining: float) -> None:
-        inputs = self.features(batch, batch.states)[batch.mask]
+        inputs = take(self.features(batch, batch.states), batch.mask)
         returns = to_go(batch.log_a - batch.log_pi, tilted.score(batch))[batch.mask]
         self.features.successes += len(batch)
         weight = max(min(0.25, len(batch) / 128), len(batch) / self.features.successes)
         self.level = blend(self.level, float(returns.mean()), weight)
         self.spread = max(blend(self.spread, float((returns - self.level).square().mean().sqrt()), weight), 1e-3)
         self.v.replay.add({"inputs": inputs, "returns": returns.float()})
-        targets = (self.v.replay["returns"] - self.level) / self.spread
+        targets = upload((self.v.replay["returns"] - self.level) / self.spread, self.v.device)
         self.v.fit(lambda rows, outputs: (targets[rows] - outputs).clamp(-5, 5), STEPS)
         self.features.update(batch)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..devices import upload, workplace
 from ..ebm.records import Completions, Scored
 from ..ebm.target import Target
 from ..maths.groups import index_of
@@ -17,7 +18,8 @@ _SEASONED = 256
 class TokenRegression(Stateful):
     """An online ridge regression of each scorer's value on the tokens that a completion holds.
 
-    It finds out that "she" predicts `female` in a few samples, for any scorer and without calling it again.
+    It finds out that "she" predicts `female` in a few samples, for any scorer and without calling it again. It stays
+    on the host: a GPU adds in no fixed order, so processes would drift apart.
 
     Attributes:
         weights: `(vocabulary, scorers)`: about 1 for a token that decides a binary scorer.
@@ -68,20 +70,23 @@ class PrefixFeatures(Stateful):
         self.regression = TokenRegression(target.reference.network.vocabulary, scorers)
         self.width = 2 * SKETCH + len(declared.moments) + 3 * scorers + 3
         self.successes = 0.0
+        self.device = workplace()
 
     def __call__(self, batch: Completions, states: Tensor) -> Tensor:
         """Before each token, `(samples, tokens, width)`."""
         target, (samples, tokens) = self.target, batch.ids.shape
         # On few successes, states teach only that the policy's own prefixes are bad, which drives it away from a.
-        states = states * min(1.0, self.successes / _SEASONED) ** 2 / 2
+        states = upload(states, self.device) * min(1.0, self.successes / _SEASONED) ** 2 / 2
         index, groups = index_of(map(target.group_of, batch.prompts))
         lambdas = pad(target.lambdas_of(groups)[index], (0, len(target.declaration.moments) - len(target.steered)))
-        prompt = torch.cat([states[:, 0], (lambdas / 4).tanh().float()], 1)[:, None].expand(-1, tokens, -1)
-        weights = pad(self.regression.weights[batch.ids], (0, 0, 1, -1))
+        prompt = torch.cat([states[:, 0], upload((lambdas / 4).tanh().float(), self.device)], 1)[:, None].expand(
+            -1, tokens, -1
+        )
+        weights = pad(upload(self.regression.weights, self.device)[upload(batch.ids, self.device)], (0, 0, 1, -1))
         so_far = torch.cat([weights.cummax(1).values, weights.cummin(1).values, weights.cumsum(1).tanh()], 2) * 4
         position, cap = torch.arange(tokens), target.reference.max_new_tokens
         clock = torch.stack([2 * position / cap - 1, 2 / (cap - position).clamp(min=1), position == 0], 1)
-        return torch.cat([states, prompt, so_far, clock.expand(samples, -1, -1)], 2)
+        return torch.cat([states, prompt, so_far, upload(clock, self.device).expand(samples, -1, -1)], 2)
 
     def update(self, batch: Scored) -> None:
         """Learn which tokens the scorers respond to."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ..devices import take, upload, workplace
 from ..state import Stateful, keys
 
 RATE = 3e-3
@@ -14,7 +15,7 @@ _WIDTH, _BATCH = 128, 1024
 
 
 class Replay(Stateful):
-    """A weighted sample of recent tokens, by column.
+    """A weighted sample of recent tokens, by column. Each column stays on the device that it comes from.
 
     One batch rarely holds a success for each kind of prefix, and Adam on batch after batch would undervalue the kinds
     that succeed least. The memory holds enough of them.
@@ -42,9 +43,10 @@ class Replay(Stateful):
         if log_importance is not None and log_importance.isfinite().any():
             chance = (chance + (log_importance / 2).softmax(0)) / 2
         chance = (chance * self.keep).clamp(max=1)
-        kept = torch.rand(tokens, generator=torch.Generator().manual_seed(self.additions)) < chance
+        kept = (torch.rand(tokens, generator=torch.Generator().manual_seed(self.additions)) < chance).nonzero()[:, 0]
         for name, values in {**columns, "weights": (1 / chance).float()}.items():
-            self.columns[name] = torch.cat([self.columns.get(name, values[:0]), values[kept]])[-self.capacity :]
+            earlier = upload(self.columns.get(name, values[:0]), values.device)
+            self.columns[name] = torch.cat([earlier, take(values, kept)])[-self.capacity :]
         self.additions += 1
 
 
@@ -57,9 +59,10 @@ class Regressor(Stateful):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             first, last = nn.Linear(width, _WIDTH), nn.Linear(_WIDTH, 1)
+        self.device = workplace()
+        self.net = nn.Sequential(first, nn.SiLU(), last).to(self.device)
         for unused in (last.weight, last.bias, first.weight[:, :states]):
             nn.init.zeros_(unused)
-        self.net = nn.Sequential(first, nn.SiLU(), last)
         self.optimizer = torch.optim.AdamW(self.net.parameters(), RATE, weight_decay=0.1, fused=True)
         self.replay = replay
 
@@ -76,16 +79,19 @@ class Regressor(Stateful):
     ) -> None:
         """Move the outputs for rows of the replay in the direction of `residual(rows, outputs)`.
 
-        `inputs(rows)` serves where the network does not read the replay's own `"inputs"`.
+        `inputs(rows)` serves where the network does not read the replay's own `"inputs"`. Both get their arguments on
+        the network's device, and `inputs` gets the rows of all steps at once.
         """
-        weights = self.replay["weights"] / self.replay["weights"].mean()
+        weights = upload(self.replay["weights"] / self.replay["weights"].mean(), self.device)
         generator = torch.Generator().manual_seed(self.replay.additions)
         self.optimizer.param_groups[0]["lr"] = rate
+        batches = torch.stack([torch.randperm(len(weights), generator=generator)[:_BATCH] for _ in range(steps)])
+        batches = upload(batches, self.device)
+        read = inputs(batches) if inputs else self.replay["inputs"][batches]
         with torch.enable_grad():
-            for _ in range(steps):
-                rows = torch.randperm(len(weights), generator=generator)[:_BATCH]
-                outputs = self.net(inputs(rows) if inputs else self.replay["inputs"][rows])[:, 0]
-                (-((residual(rows, outputs.detach()) * weights[rows]).clamp(-100, 100) * outputs).mean()).backward()
+            for rows, features, weight in zip(batches, read, weights[batches], strict=True):
+                outputs = self.net(features)[:, 0]
+                outputs.backward((residual(rows, outputs.detach()) * weight).clamp_(-100, 100).div_(-len(rows)))
                 self.optimizer.step()
                 self.optimizer.zero_grad()
 

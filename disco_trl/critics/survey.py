@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..devices import upload, workplace
 from ..ebm.records import Completions, Rows
 from ..lm.model import LanguageModel
 from ..lm.scoring import Chunk
@@ -18,7 +19,7 @@ DRAWS = 96
 
 @dataclass(frozen=True, eq=False)
 class Survey(Rows):
-    """The reference's reading of each token.
+    """The reference's reading of each token. It is on the GPU, if there is one with room.
 
     Attributes:
         log_a: `(samples, tokens)`.
@@ -49,18 +50,21 @@ class TwistValues(Rows):
 def survey(reference: LanguageModel, batch: Completions, watch: tuple[Tensor, Tensor] | None = None) -> Survey:
     """`watch` is some tokens, and a uniform number for each position. The options are those and `DRAWS` others."""
     shape, count = batch.ids.shape, 0 if watch is None else len(watch[0]) + DRAWS
-    log_a, sketches = torch.zeros(shape), torch.zeros(*shape, SKETCH)
-    options, chances = torch.zeros(*shape, count, dtype=torch.int32), torch.zeros(*shape, count)
+    place = workplace() if 8 * shape.numel() * (SKETCH + count) <= reference.memory.spare else torch.device("cpu")
+    log_a, sketches = torch.zeros(shape, device=place), torch.zeros(*shape, SKETCH, device=place)
+    chances = torch.zeros(*shape, count, device=place)
+    options = torch.zeros_like(chances, dtype=torch.int32)
 
     def read(chunk: Chunk, states: Tensor, node: Tensor) -> None:
         head, tokens = reference.head, batch.ids[chunk.at]
-        sketches[chunk.at] = _sketched(states).cpu()[node]
+        at = tuple(upload(index, place) for index in chunk.at)
+        sketches[at] = _sketched(states).to(place)[upload(node, place)]
         if watch is None:
-            log_a[chunk.at] = head.log_probs(states, node, tokens).to(log_a)
+            log_a[at] = head.log_probs(states, node, tokens).to(log_a)
         else:
             found = head.options(states, node, tokens, watch[0], watch[1][chunk.at].float(), DRAWS)
             for whole, part in zip((log_a, options, chances), found, strict=True):
-                whole[chunk.at] = part.to(whole)
+                whole[at] = part.to(whole)
 
     reference.visit(*batch.sequences, read)
     return Survey(log_a, sketches, options, chances)
@@ -71,10 +75,11 @@ def twisted(critic: Critic, batch: Completions, seen: Survey) -> tuple[Tensor, T
     if not seen.options.shape[2]:
         zeros = torch.zeros(batch.ids.shape, dtype=torch.float64)
         return seen.chances, TwistValues(zeros, zeros)
-    q = critic.twist(batch, seen.states, torch.cat([seen.options, batch.ids[..., None].int()], 2))
+    drawn = upload(batch.ids[..., None].int(), seen.options.device)
+    q = critic.twist(batch, seen.states, torch.cat([seen.options, drawn], 2))
     masses = seen.chances.log() + q[..., :-1]
-    before = masses.logsumexp(2).masked_fill(~batch.mask, 0)
-    values = (relative.double() + (critic.level or 0.0) for relative in (before, q[..., -1]))
+    before = masses.logsumexp(2).masked_fill(upload(~batch.mask, q.device), 0)
+    values = torch.stack([before, q[..., -1]]).cpu().double() + (critic.level or 0.0)
     return masses.sub_(before[..., None]).exp_(), TwistValues(*values)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from ..devices import take, upload
 from ..ebm.records import Completions, total
 from ..ebm.target import Target
 from ..maths.groups import index_of
@@ -96,7 +97,7 @@ class TokenCritic(Critic):
             self.level = log_mean
 
     def _relative(self, features: Tensor) -> Tensor:
-        return self.v(features).double().clamp(min=-RANGE)
+        return self.v(features).cpu().double().clamp(min=-RANGE)
 
     def _say(self, residual: float, none: float, most: float) -> float:
         explained = 1 - residual / self.variance if self.variance else 1.0
@@ -104,15 +105,16 @@ class TokenCritic(Critic):
 
     def _examine(self, batch: Rollout, features: Tensor, score: Tensor) -> None:
         """Test the predictions at each last token, on samples that have not been learned yet."""
-        last, outcome = (torch.arange(len(batch)), batch.lengths - 1), softplus(score)
+        last = torch.arange(len(batch)), batch.lengths - 1
+        features, outcome = take(features, *last), softplus(score)
 
         def residual(predicted: Tensor) -> float:
             return float((outcome - softplus(predicted)).var(correction=0))
 
         self.variance = 0.9 * self.variance + float(outcome.var(correction=0))
-        self.values_residual = 0.9 * self.values_residual + residual(self._relative(features[last]))
+        self.values_residual = 0.9 * self.values_residual + residual(self._relative(features))
         if self.q.replay.additions:
-            self.twist_residual = 0.9 * self.twist_residual + residual(self.q.of_one(features[last], batch.ids[last]))
+            self.twist_residual = 0.9 * self.twist_residual + residual(self.q.of_one(features, batch.ids[last]))
 
     def _remember(self, batch: Rollout, features: Tensor, score: Tensor) -> None:
         """Returns are kept without λ and ν, so that the critic follows a change in those at once."""
@@ -121,7 +123,7 @@ class TokenCritic(Critic):
         index, names = index_of(map(target.group_of, batch.prompts))
         places = {name: place for place, name in enumerate(target.report.groups)} if target.steered else {}
         columns = {
-            "inputs": features[mask],
+            "inputs": take(features, mask),
             "features": target.values(batch, target.steered)[sample],
             "groups": torch.tensor([places.get(name, 0) for name in names])[index][sample],
         }
@@ -141,7 +143,7 @@ class TokenCritic(Critic):
         # the policy into the first phrase that worked. So every prefix is presumed to be worth this share of Z.
         expected = 256 * math.exp(-report.kl) if report.groups else 0.0
         prior = max(1 / (1 + expected + self.features.successes / 128), math.exp(-RANGE))
-        targets = (self._returns(self.v.replay, tilted) - level).float()
+        targets = upload((self._returns(self.v.replay, tilted) - level).float(), self.v.device)
         self.v.fit(lambda rows, outputs: log_mean_residual(targets[rows], outputs, prior), steps)
         if self.twisted:
             self.q.fit((self._returns(self.q.replay, tilted) - level).float(), prior, remaining, steps)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..devices import upload
 from ..state import Stateful, keys
 from .base import SKETCH
 from .features import PrefixFeatures, after_token
@@ -13,8 +14,8 @@ from .regressor import RANGE, RATE, Regressor, Replay, log_mean_residual
 _WATCHED, _LEVELS = 160, 8
 # Its prior, as a share of V's; and how much likelier a decisive token is to be remembered, in log-importance.
 _PRIOR, _BOOST = 0.3, 6.0
-# The most numbers in the inputs of one pass.
-_ROOM = 1 << 21
+# The most numbers in the inputs of one pass, on a CPU and on a GPU.
+_ROOM, _GPU_ROOM = 1 << 21, 1 << 25
 
 
 class Twist(Stateful):
@@ -48,18 +49,21 @@ class Twist(Stateful):
         return known[strength.topk(min(_WATCHED, len(known))).indices]
 
     def of_one(self, features: Tensor, tokens: Tensor) -> Tensor:
-        """Q of one token after each prefix."""
+        """Q of one token after each prefix, on the host."""
         described, places = self._described()
-        return self.regressor(_inputs(features, described[places[tokens]])).clamp(-RANGE, self.top)
+        inputs = _inputs(features, upload(described[places[tokens]], features.device))
+        return self.regressor(inputs).cpu().clamp(-RANGE, self.top)
 
     def of_many(self, features: Tensor, mask: Tensor, tokens: Tensor) -> Tensor:
         """Q of `tokens`, `(samples, positions, candidates)`, where `mask` holds. Alike tokens are computed once."""
         described, places = self._described()
         kinds, kind = described.unique(dim=0, return_inverse=True)
-        parts = features[mask].split(max(1, _ROOM // (len(kinds) * features.shape[2])))
-        table = torch.zeros(*mask.shape, len(kinds))
-        table[mask] = torch.cat([self.regressor(_inputs(p[:, None].expand(-1, len(kinds), -1), kinds)) for p in parts])
-        return table.clamp_(-RANGE, self.top).gather(2, kind[places][tokens])
+        kinds, room = upload(kinds, features.device), _ROOM if features.is_cpu else _GPU_ROOM
+        at = tuple(upload(index, features.device) for index in mask.nonzero(as_tuple=True))
+        parts = features[at].split(max(1, room // (len(kinds) * features.shape[2])))
+        table = features.new_zeros(*mask.shape, len(kinds))
+        table[at] = torch.cat([self.regressor(_inputs(p[:, None].expand(-1, len(kinds), -1), kinds)) for p in parts])
+        return table.clamp_(-RANGE, self.top).to(tokens.device).gather(2, upload(kind[places], tokens.device)[tokens])
 
     def remember(self, columns: dict[str, Tensor], log_importance: Tensor) -> None:
         """`columns` has the `tokens`, their `returns`, and the log-`ratios` among those, all from the next token on."""
@@ -69,13 +73,15 @@ class Twist(Stateful):
         """The policy follows every tremor of the twist, so its rate falls with the share of the run that remains."""
         (described, places), replay = self._described(), self.replay
         self.top = max(float((targets - replay["ratios"]).max()), 0.0)
+        columns = targets, replay["ratios"].clamp(max=20).expm1(), described[places[replay["tokens"]]]
+        targets, excess, tokens = (upload(column, self.regressor.device) for column in columns)
 
         def inputs(rows: Tensor) -> Tensor:
-            return _inputs(replay["inputs"][rows], described[places[replay["tokens"][rows]]])
+            return _inputs(replay["inputs"][rows], tokens[rows])
 
         def residual(rows: Tensor, outputs: Tensor) -> Tensor:
             # The ratios average 1. Where the best score is as good as won, they are all of a return's noise.
-            noise = (outputs - self.top).clamp(max=0).exp() * replay["ratios"][rows].clamp(max=20).expm1()
+            noise = (outputs - self.top).clamp(max=0).exp() * excess[rows]
             return log_mean_residual(targets[rows], outputs, prior * _PRIOR) - noise
 
         self.regressor.fit(residual, steps, inputs, RATE * remaining)

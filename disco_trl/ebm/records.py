@@ -9,6 +9,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from ..devices import take
 from ..kinds import Record
 from ..lm.model import unpadded
 from ..lm.prompts import Ids, Prompt
@@ -31,7 +32,7 @@ class Rows:
         index = torch.arange(len(self))[rows]
         listed = index.tolist()
         chosen = {
-            name: [column[i] for i in listed] if isinstance(column, list) else column[index]
+            name: [column[i] for i in listed] if isinstance(column, list) else take(column, index)
             for name, column in self.columns().items()
         }
         return type(self)(**chosen)

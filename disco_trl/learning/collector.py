@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..critics.base import Critic, Rollout
-from ..critics.survey import TwistValues, survey, twisted
+from ..critics.survey import Survey, TwistValues, survey, twisted
 from ..ebm.proposal import Sampler
 from ..ebm.records import Completions, Scored, total
 from ..ebm.target import Target
@@ -58,36 +58,34 @@ class Collector(Stateful):
         """One sample per entry of `prompts`. Its randomness comes from `seed` and its place in the batch alone."""
         policy, sampler = self.policy, self.sampler
         rows, on_policy = policy.world.share(len(prompts)), sampler.draws_from(policy)
-        exact = on_policy and policy.exact
         sampler.refresh()
 
         def work() -> _Share:
-            uniforms = policy.uniforms(len(prompts), *seed)[rows]
-            if on_policy and not exact:
-                # In fewer bits, log π comes from a pass like log a's, so that their difference is 0 before any update.
-                drawn, log_pi = policy.sample_and_score([prompt.ids for prompt in prompts[rows]], uniforms)
-            else:
-                drawn = sampler.sample(prompts[rows], uniforms, slopes=exact)
-                log_pi = drawn.log_probs
-            scored = self.target.with_scores(Completions(prompts[rows], drawn.ids, drawn.lengths))
-            if not on_policy:
-                log_pi = policy.score(*scored.sequences)
-            offsets = policy.uniforms(len(prompts), *seed, "options")[rows, :, 0] if twist else None
-            batch, values, own = self._read(scored, drawn.log_probs, log_pi, offsets)
+            drawn = sampler.sample(prompts[rows], policy.uniforms(len(prompts), *seed)[rows], slopes=on_policy)
+            texts = Completions(prompts[rows], drawn.ids, drawn.lengths)
+            log_pi = drawn.log_probs if on_policy else policy.score(*texts.sequences)
+            watch = (
+                (self.critic.watched(), policy.uniforms(len(prompts), *seed, "options")[rows, :, 0]) if twist else None
+            )
+            # Nothing waits for this pass until the scorers have run, so a GPU makes it meanwhile.
+            seen = survey(self.target.reference, texts, watch)
+            batch, values, own = self._read(self.target.with_scores(texts), seen, drawn.log_probs, log_pi)
             return batch, values, own if drawn.slopes is None else replace(own, slopes=drawn.slopes)
 
         samples = self._gather(work)
+        if not self.follows_policy:
+            return samples
+        if on_policy and policy.agreement and not policy.exact:
+            return replace(samples, sampling_gap=policy.agreement.latest)
         batch = samples.batch
-        if self.follows_policy:
-            samples = replace(samples, sampling_gap=float((total(batch.log_q) - total(batch.log_pi)).abs().mean()))
-        return replace(samples, batch=replace(batch, log_q=batch.log_pi)) if on_policy else samples
+        return replace(samples, sampling_gap=float((total(batch.log_q) - total(batch.log_pi)).abs().mean()))
 
     def adopt(self, scored: Scored, chosen: Tensor) -> Samples:
         """This process's share of samples that the policy drew elsewhere. Only the `chosen` tokens count."""
 
         def work() -> _Share:
             log_pi = self.policy.score(*scored.sequences)
-            batch, values, own = self._read(scored, log_pi, log_pi, None)
+            batch, values, own = self._read(scored, survey(self.target.reference, scored), log_pi, log_pi)
             return (
                 replace(batch, log_q=log_pi * chosen, log_pi=log_pi * chosen, log_a=batch.log_a * chosen),
                 values,
@@ -116,10 +114,9 @@ class Collector(Stateful):
             snapshot.load(tensors)
             self._copy = self.policy.variant(weights=snapshot)
 
-    def _read(self, scored: Scored, log_q: Tensor, log_pi: Tensor, offsets: Tensor | None) -> _Share:
-        seen = survey(self.target.reference, scored, None if offsets is None else (self.critic.watched(), offsets))
+    def _read(self, scored: Scored, seen: Survey, log_q: Tensor, log_pi: Tensor) -> _Share:
         soft_targets, values = twisted(self.critic, scored, seen)
-        batch = Rollout(**scored.columns(), log_q=log_q, log_a=seen.log_a, log_pi=log_pi, states=seen.states)
+        batch = Rollout(**scored.columns(), log_q=log_q, log_a=seen.log_a.cpu(), log_pi=log_pi, states=seen.states)
         own = Update.of(scored, log_pi, torch.zeros_like(log_pi))
         return batch, values, replace(own, options=seen.options, soft_targets=soft_targets)
 
@@ -129,7 +126,8 @@ class Collector(Stateful):
         def shared() -> tuple[Rollout, TwistValues]:
             batch, values, own = work()
             kept.append(own)  # It is large, and serves only this process's gradient.
-            return batch, values
+            # A tensor that is sent would arrive on its sender's GPU.
+            return replace(batch, states=batch.states.cpu()) if world.size > 1 else batch, values
 
         batches, values = zip(*world.run_models(shared), strict=True)
         first = sum(map(len, batches[: world.rank]))

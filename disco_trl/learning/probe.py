@@ -62,7 +62,7 @@ class StepProbe(Stateful):
         """In few bits, any change at all rounds differently. This is the distance that a negligible one shows."""
 
         def nudge(module: nn.Module, inputs: tuple, embedded: Tensor) -> Tensor:
-            return embedded * (1 + 2**-7 * torch.arange(embedded.shape[-1]).to(embedded).remainder(2))
+            return embedded * (1 + 2**-7 * (torch.arange(embedded.shape[-1], device=embedded.device) % 2).to(embedded))
 
         with self.policy.network.base.get_input_embeddings().register_forward_hook(nudge):
             return self._distance(sequences, log_probs)

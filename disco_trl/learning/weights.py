@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+# A copy of up to this many bytes stays on its device. Fetching it would wait once for each tensor.
+_SMALL = 256 << 20
+
 
 class TrainedWeights:
     """This process's part of them. Sharding replaces parameters, so they are looked up at each use.
@@ -18,8 +21,10 @@ class TrainedWeights:
         self.restorable = restorable
 
     def copy(self) -> list[Tensor]:
-        """On the CPU. Empty if they could not be restored."""
-        return [tensor.to("cpu", copy=True) for tensor in self._tensors()] if self.restorable else []
+        """On the host, unless they are small. Empty if they could not be restored."""
+        tensors = self._tensors() if self.restorable else []
+        small = sum(tensor.nbytes for tensor in tensors) <= _SMALL
+        return [tensor.clone() if small else tensor.to("cpu", copy=True) for tensor in tensors]
 
     def restore(self, earlier: list[Tensor], keep: float = 0.0) -> None:
         """Go back to a copy, or with `keep`, retain that share of the change since."""

@@ -35,46 +35,45 @@ class Agreement:
     Attributes:
         noise: The largest `rounding_noise` so far.
         dropped: The shortcuts that failed.
+        latest: What the last check found, in nats per sample.
     """
 
     noise: float
     dropped: set[str] = field(default_factory=set)
+    latest: float = 0.0
     _calls: Counter[int] = field(default_factory=Counter)
 
-    def sample(
-        self, lm: "LanguageModel", prompts: list[Ids], uniforms: Tensor, slopes: bool, whole: bool
-    ) -> tuple[Decoded, Tensor]:
-        """The samples, drawn again without any shortcut that fails, and the scores of those checked: all if `whole`."""
+    def sample(self, lm: "LanguageModel", prompts: list[Ids], uniforms: Tensor, slopes: bool) -> Decoded:
+        """The samples, drawn again without any shortcut that fails."""
         drawn = lm.decode(prompts, uniforms, slopes)
-        if not (self._is_due(lm) or whole):
-            return drawn, drawn.log_probs[:0]
-        rows = list(range(len(prompts)))
-        if not whole:
-            rows = sorted(rows, key=lambda row: -len(prompts[row]))[:: math.ceil(len(rows) / _ROWS)]
+        if not self._is_due(lm):
+            return drawn
+        rows = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))[:: math.ceil(len(prompts) / _ROWS)]
         checked = [prompts[row] for row in rows]
 
-        def compare(lm: "LanguageModel", drawn: Decoded) -> tuple[Tensor, float, int]:
+        def compare(lm: "LanguageModel", drawn: Decoded) -> tuple[float, int]:
             lengths = drawn.lengths[rows]
             scored = lm.score(checked, drawn.ids[rows], lengths)
-            return scored, gap(scored, drawn.log_probs[rows], lengths), int(lengths.sum())
+            self.latest = float((scored - drawn.log_probs[rows]).sum(1).abs().mean())
+            return gap(scored, drawn.log_probs[rows], lengths), int(lengths.sum())
 
-        scored, found, tokens = compare(lm, drawn)
+        found, tokens = compare(lm, drawn)
         if found > tolerance(self.noise, tokens):  # Longer texts and trained weights may round more.
             self.noise = max(self.noise, rounding_noise(lm, checked, drawn.ids[rows], drawn.lengths[rows]))
         if found <= tolerance(self.noise, tokens):
-            return drawn, scored
+            return drawn
         problem = f"Sampling and scoring with {type(lm.network.base).__name__} differ by {found:.2g} nats per token"
         suspects = [name for name in _SUSPECTS if getattr(lm.shortcuts, name)]
         for names in [*([name] for name in suspects), *[suspects] * (len(suspects) > 1)]:
             trial = lm.variant(agreement=None)
             trial.use(lm.shortcuts.without(names))
             again = trial.decode(prompts, uniforms, slopes)
-            rescored, left, tokens = compare(trial, again)
+            left, tokens = compare(trial, again)
             if left <= tolerance(self.noise, tokens):
                 self.dropped.update(names)
                 remedy = f"They agree without the shortcut {', '.join(names)}, which is now off"
                 warnings.warn(f"{problem}. {remedy}, and the batch was drawn again.", ShortcutWarning, stacklevel=3)
-                return again, rescored
+                return again
         if not math.isfinite(found):
             raise FloatingPointError("The model's scores are not finite. Lower the learning rate, or avoid float16.")
         self.noise = found
@@ -83,7 +82,7 @@ class Agreement:
             "input, so importance weights are off by about that much.",
             stacklevel=3,
         )
-        return drawn, scored
+        return drawn
 
     def _is_due(self, lm: "LanguageModel") -> bool:
         state = hash((lm.weights is None, lm.shortcuts, lm.network.wiring()))

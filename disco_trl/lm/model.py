@@ -12,7 +12,7 @@ from numpy.random import default_rng
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..devices import upload
+from ..devices import take, upload
 from .agreement import Agreement
 from .decoding import Decoded, decode
 from .heads import Head, head_of
@@ -147,12 +147,7 @@ class LanguageModel:
         """One completion per entry of `prompts`. With `slopes`, keep what lets the gradient skip the output layer."""
         if self.agreement is None:
             return self.decode(prompts, uniforms, slopes)
-        return self.agreement.sample(self, prompts, uniforms, slopes, whole=False)[0]
-
-    def sample_and_score(self, prompts: list[Ids], uniforms: Tensor) -> tuple[Decoded, Tensor]:
-        """As `sample`, with the `score` of each completion. Every one of them then checks the shortcuts."""
-        assert self.agreement is not None
-        return self.agreement.sample(self, prompts, uniforms, False, whole=True)
+        return self.agreement.sample(self, prompts, uniforms, slopes)
 
     def decode(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
         """As `sample`, unchecked."""
@@ -180,7 +175,7 @@ class LanguageModel:
             torch.cat([getattr(part, name) for part in parts])[back] for name in ("ids", "lengths", "log_probs")
         )
         kept = [part.slopes for part in parts if part.slopes is not None]
-        return Decoded(ids, lengths, log_probs, torch.cat(kept)[upload(back, kept[0].device)] if kept else None)
+        return Decoded(ids, lengths, log_probs, take(torch.cat(kept), back) if kept else None)
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -264,7 +259,7 @@ class LanguageModel:
         with self._autocast():
             states, node = chunk_states(self.network, self.shortcuts, chunk, through)
             values, slopes = (
-                None if part is None else upload(_picked(part, chunk), states.device) for part in known or [None] * 2
+                None if part is None else upload(take(part, *chunk.at), states.device) for part in known or [None] * 2
             )
             if values is None or slopes is None:
                 log_probs = self.head.log_probs(states, node, ids[chunk.at], values)
@@ -272,7 +267,7 @@ class LanguageModel:
                 log_probs = with_slopes(values, states[upload(node, states.device)], slopes)
             if soft_targets is None:
                 return log_probs, log_probs.new_zeros(())
-            options, weights = soft_targets[0][chunk.at].long(), soft_targets[1][chunk.at]
+            options, weights = take(soft_targets[0], *chunk.at).long(), take(soft_targets[1], *chunk.at)
             return log_probs, self.head.weighted_log_probs(
                 states, node, ids[chunk.at], log_probs, options, weights
             ).sum()
@@ -333,10 +328,6 @@ class LanguageModel:
         elif self.chunk_tokens:  # Its only large pass is over the distinct prompts.
             most = min(most, self.chunk_tokens * each // prompt)
         return stepper, max(1, min(most, self.chunk_samples or most))
-
-
-def _picked(values: Tensor, chunk: Chunk) -> Tensor:
-    return values[tuple(upload(index, values.device) for index in chunk.at)]
 
 
 def _width(prompts: list[Ids], ids: Tensor) -> int:
