@@ -7,16 +7,20 @@ validation: {anchors: warn, omitted_files: warn}
 nav:
   - Quick start: index.md
   - Concepts: concepts.md
-  - How to:
+  - Reading a run: reading-a-run.md
+  - Jobs:
+      - Bias across groups: bias.md
+      - RLHF: rlhf.md
+      - Move from PPOTrainer: migration.md
+  - Declaring a target:
       - Scorers: scorers.md
       - Constraints: constraints.md
       - Moments: moments.md
-      - Choose a divergence: divergences.md
-      - RLHF: rlhf.md
-      - Migrate from PPOTrainer: migration.md
+      - Corpora: corpora.md
+  - Running:
       - Sample from the target: sampling.md
       - Audits and verdicts: audits.md
-      - Corpora: corpora.md
+      - Choose a divergence: divergences.md
       - Large models: large-models.md
       - Save, resume and publish: hub.md
       - Command line: command-line.md
@@ -29,6 +33,7 @@ nav:
       - Speed: speed.md
       - Benchmarks: benchmarks.md
       - Learning beside baselines: learning.md
+      - The method: method.md
       - Architecture: architecture.md
 exclude_docs: |
   *.py
