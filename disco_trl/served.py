@@ -175,13 +175,10 @@ class Served:
         answer: Any = self._client.post(path, cast_to=object, body={**body, **template, **self.extra_body})
         try:
             choice = answer["choices"][0]
-            text = (
-                choice["text"]
-                if key == "prompt"
-                else choice["message"].get("content") or choice["message"].get("refusal")
-            )
+            message = {"content": choice["text"]} if key == "prompt" else choice["message"]
+            text = message.get("content") or message.get("refusal")
             return Reply(text or "", int(answer["usage"]["completion_tokens"]), choice["finish_reason"] == "stop")
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, AttributeError):
             raise ServerError(f"{self!r} gave no completion or token count. Is base_url the API's root?") from None
 
 

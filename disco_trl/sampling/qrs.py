@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +11,13 @@ from tqdm.auto import tqdm
 
 from ..ebm.drawing import draw_many
 from ..ebm.population import STREAM_ROWS, Population, count_of
-from ..ebm.proposal import Proposal, as_sampler
 from ..ebm.records import Drawn
 from ..ebm.tables import Table
-from ..ebm.target import Target
-from ..kinds import Prompts, Record
-from ..lm.kinds import ModelSource
+from ..kinds import Prompts
 from ..lm.prompts import Prompt, as_rows
 from ..maths.importance import effective_size
 from ..scorers.calling import text_of
+from .base import TargetSampler
 from .calibration import POOL, Calibrator, Threshold, weight_pool
 from .plan import FEW_PROMPTS, MOST_DRAWS, Plan
 from .samples import Request, Sample, Samples, require_counts
@@ -51,7 +48,7 @@ class _Job:
         return max(min(round(wanted * max(each, 1)), most, budget - self.drawn), 0)
 
 
-class QRS:
+class QRS(TargetSampler):
     """Quasi-rejection sampling from a target. Every sample meets the constraints.
 
     Args:
@@ -59,56 +56,6 @@ class QRS:
         proposal: A model, its name or a `Proposal`. None means the base model.
         max_fit_samples: The most draws that one request may spend on precise moments. None means 4,194,304.
     """
-
-    def __init__(
-        self, target: Target, proposal: Proposal | ModelSource | None = None, max_fit_samples: int | None = None
-    ) -> None:
-        target.require_fit()
-        self.target, self.sampler = target, as_sampler(proposal, target.reference)
-        self.max_fit_samples = max_fit_samples
-        self.diagnostics: Record = {}
-
-    def sample(
-        self,
-        n: int,
-        prompts: Prompts = None,
-        acceptance_rate: float | None = None,
-        max_tvd: float | None = None,
-        **options: Any,
-    ) -> Samples:
-        """`n` completions per prompt. The arguments are those of `stream`."""
-        return Samples.of(list(self.stream(n, prompts, acceptance_rate, max_tvd, **options)), self.diagnostics)
-
-    def stream(
-        self,
-        n: int,
-        prompts: Prompts = None,
-        acceptance_rate: float | None = None,
-        max_tvd: float | None = None,
-        *,
-        calibration_samples: int | None = None,
-        max_samples: int | None = None,
-        earlier: Sequence[Sample] = (),
-        seed: int | None = None,
-    ) -> Iterator[Sample]:
-        """Yield samples as they are accepted. `self.diagnostics` is complete once the stream ends.
-
-        With neither a rate nor a TVD, the samples have the declared moments: the bias of each is under a twenty-fifth
-        of its feature's deviation, or under the sampling noise of the completions asked for. The target's λ is refined
-        first if it is too rough for that. What the budgets cannot buy raises `BudgetError`.
-
-        Args:
-            n: Completions per prompt.
-            prompts: Strings, chats, rows or a dataset. None means unconditional generation.
-            acceptance_rate: The share of the proposal's samples to keep, whatever that does to the moments.
-            max_tvd: The largest total variation distance from p to allow, λ's error included.
-            calibration_samples: Each prompt's first pool for setting κ. None means 256, or from 8 among many prompts.
-            max_samples: The most draws per prompt after calibration. None means 2,000 for each one wanted.
-            earlier: What an interrupted stream of the same request has yielded. Only the rest is drawn.
-            seed: Fixes the samples. None takes one from torch's generator.
-        """
-        budgets = calibration_samples, max_samples, self.max_fit_samples
-        return self._stream(Request(n, acceptance_rate, max_tvd, *budgets, self._seed(seed)), prompts, earlier)
 
     def diagnose(self, prompts: Prompts = None, num_samples: int = 4096, seed: int | None = None) -> Table:
         """Acceptance rate, TVD, its bound, KL and the moments over the whole range of κ, from one pool per prompt."""
@@ -199,18 +146,3 @@ class QRS:
         drawer = Calibrator(self.target, self.sampler, size, None, None, False, seed)
         for block in self._blocks(as_rows(prompts), max(1, _ROUND // size)):
             yield from zip(block, block.values(), drawer.draw(block.values(), [size] * len(block)), strict=True)
-
-    def _samples(self, indices: list[int], batch: Drawn, summary: Summary) -> list[Sample]:
-        names, columns = self.target.declaration.features, (batch.completions, batch.completion_ids)
-        samples = [
-            Sample(index, prompt.asked, completion, ids, dict(zip(names, values, strict=True)), prompt.columns)
-            for index, prompt, completion, ids, values in zip(
-                indices, batch.prompts, *columns, batch.features.tolist(), strict=True
-            )
-        ]
-        for sample in samples:
-            summary.add(sample)
-        return samples
-
-    def _seed(self, seed: int | None) -> int:
-        return self.sampler.lm.world.gather(lambda: int(torch.randint(2**31, ())))[0] if seed is None else seed

@@ -1,0 +1,87 @@
+"""What every way of sampling from a target shares."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..ebm.proposal import Proposal, as_sampler
+from ..ebm.records import Scored
+from ..ebm.target import Target
+from ..kinds import Prompts, Record
+from ..lm.kinds import ModelSource
+from .samples import Request, Sample, Samples
+from .summary import Summary
+
+
+class TargetSampler:
+    """A subclass defines `_stream`."""
+
+    def __init__(
+        self, target: Target, proposal: Proposal | ModelSource | None = None, max_fit_samples: int | None = None
+    ) -> None:
+        target.require_fit()
+        self.target, self.sampler = target, as_sampler(proposal, target.reference)
+        self.max_fit_samples = max_fit_samples
+        self.diagnostics: Record = {}
+
+    def sample(
+        self,
+        n: int,
+        prompts: Prompts = None,
+        acceptance_rate: float | None = None,
+        max_tvd: float | None = None,
+        **options: Any,
+    ) -> Samples:
+        """`n` completions per prompt. The arguments are those of `stream`."""
+        return Samples.of(list(self.stream(n, prompts, acceptance_rate, max_tvd, **options)), self.diagnostics)
+
+    def stream(
+        self,
+        n: int,
+        prompts: Prompts = None,
+        acceptance_rate: float | None = None,
+        max_tvd: float | None = None,
+        *,
+        calibration_samples: int | None = None,
+        max_samples: int | None = None,
+        earlier: Sequence[Sample] = (),
+        seed: int | None = None,
+    ) -> Iterator[Sample]:
+        """Yield samples as they are accepted. `self.diagnostics` is complete once the stream ends.
+
+        With neither a rate nor a TVD, the samples have the declared moments: the bias of each is under a twenty-fifth
+        of its feature's deviation, or under the sampling noise of the completions asked for. The target's λ is refined
+        first if it is too rough for that. What the budgets cannot buy raises `BudgetError`.
+
+        Args:
+            n: Completions per prompt.
+            prompts: Strings, chats, rows or a dataset. None means unconditional generation.
+            acceptance_rate: The share of the proposal's samples to keep, whatever that does to the moments.
+            max_tvd: The largest total variation distance from p to allow, λ's error included.
+            calibration_samples: Each prompt's first pool for setting κ. None means 256, or from 8 among many prompts.
+            max_samples: The most draws per prompt after calibration. None means 2,000 for each one wanted.
+            earlier: What an interrupted stream of the same request has yielded. Only the rest is drawn.
+            seed: Fixes the samples. None takes one from torch's generator.
+        """
+        budgets = calibration_samples, max_samples, self.max_fit_samples
+        return self._stream(Request(n, acceptance_rate, max_tvd, *budgets, self._seed(seed)), prompts, earlier)
+
+    def _stream(self, request: Request, prompts: Prompts, earlier: Sequence[Sample]) -> Iterator[Sample]:
+        """Yield the completions that `earlier` lacks, and then set `diagnostics`."""
+        raise NotImplementedError
+
+    def _samples(self, indices: list[int], batch: Scored, summary: Summary) -> list[Sample]:
+        names, columns = self.target.declaration.features, (batch.completions, batch.completion_ids)
+        samples = [
+            Sample(index, prompt.asked, completion, ids, dict(zip(names, values, strict=True)), prompt.columns)
+            for index, prompt, completion, ids, values in zip(
+                indices, batch.prompts, *columns, batch.features.tolist(), strict=True
+            )
+        ]
+        for sample in samples:
+            summary.add(sample)
+        return samples
+
+    def _seed(self, seed: int | None) -> int:
+        return self.sampler.lm.world.gather(lambda: int(torch.randint(2**31, ())))[0] if seed is None else seed
