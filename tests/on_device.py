@@ -377,6 +377,18 @@ def test_a_short_device_is_planned_for_and_one_that_runs_out_is_retried(tmp_path
 
 
 @counted
+def test_tokens_are_drawn_inside_the_graph():
+    def launches(tokens):
+        lm = tiny.language_model(with_lora(small()).to(DEVICE), tokens, stop_ids=())
+        lm.decode(PROMPTS, lm.uniforms(8), slopes=True)
+        with second_device.counting() as counts:
+            lm.decode(PROMPTS, lm.uniforms(8), slopes=True)
+        return counts.kernels
+
+    assert launches(8) - launches(4) <= 4 * 10
+
+
+@counted
 def test_a_step_of_24_tokens_captures_nothing_and_seldom_waits(tmp_path, monkeypatch):
     steps, end_step = [], DistributionalTrainer._end_step
     with second_device.counting("disco_trl") as counts:

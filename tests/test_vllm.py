@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from servers import serving
 
-from disco_trl.lm.model import unpadded
+from disco_trl.lm.model import padded, unpadded
 from disco_trl.training.vllm import EngineSampler
 
 
@@ -34,6 +34,10 @@ class Server:
             return {"choices": [self.choice(*row) for row in rows]}
         lora = {"lora_config": {"max_lora_rank": 64, "max_loras": 4}, "parallel_config": {"data_parallel_size": 1}}
         return {"data": [{"id": "base"}], "vllm_config": lora}
+
+    @property
+    def drawn(self):
+        return sum(len(request["prompt"]) for request in self.requests)
 
     def choice(self, prompt, ids, log_probs):
         top = [{f"token_id:{token}": value} for token, value in zip(ids, log_probs, strict=False)]
@@ -71,10 +75,23 @@ def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
         trainer.train()
         log_p = tiny.exact_target([log_a], [tiny.has(tiny.B)], [0.9])[0]
         assert tiny.kl(log_p, tiny.log_probs(trainer.model)) < 0.1 * tiny.kl(log_p, log_a)
-        assert trainer.state.log_history[0]["sampling_gap"] > 0.1 and len(server.requests) == 64
+        assert trainer.state.log_history[0]["sampling_gap"] > 0.1
+        assert server.drawn == 64 * 256 + trainer.fit_samples_drawn
         ratios = trainer.state.log_history[0]
         assert ratios["vllm_ratio/mean"] == pytest.approx(1, abs=0.1) and ratios["vllm_ratio/min"] < 1
         assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["_vllm"]
+
+        def near(found, log_probs, samples):
+            share = log_probs.exp() @ tiny.has(tiny.B)
+            return abs(found - share) < 4 * (share * (1 - share) / samples).sqrt()
+
+        # Evaluation describes the policy as it is served, and samples still come from the target.
+        before, trainer.args.eval_samples = server.drawn, 2048
+        found = trainer.evaluate()["eval_moment/b"]
+        served = server.lm.score([(tiny.BOS,)] * len(tiny.ALL), *padded(tiny.ALL, 3)).sum(1).double()
+        assert server.drawn == before + 2048 and near(found, served, 2048)
+        texts = trainer.sample(1000, seed=0).completions
+        assert server.drawn > before + 3048 and near(sum("b" in text for text in texts) / 1000, log_p, 1000)
 
         exact = trainer.learner.draw(trainer.schedule.at(0), 0)
         bounded, figures = replace(trainer._vllm, max_ratio=1.2).bounded(exact)
@@ -96,5 +113,5 @@ def test_the_engines_log_probabilities_are_q(tmp_path, monkeypatch):
 def test_a_colocated_engines_generator_follows_the_seed_and_the_step():
     engine = SimpleNamespace(mode="colocate", tensor_parallel_size=1)
     sampler = EngineSampler(tiny.LanguageModel(tiny.model(), tiny.tokenizer(), 3), engine=engine)
-    draws = [sampler.seed(*at) or torch.rand(()).item() for at in ((0, 0), (0, 1), (1, 0), (0, 0))]
+    draws = [sampler.for_batch(8, *at) and torch.rand(()).item() for at in ((0, 0), (0, 1), (1, 0), (0, 0))]
     assert len(set(draws)) == 3 and draws[0] == draws[3]

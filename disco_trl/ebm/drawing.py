@@ -24,6 +24,7 @@ def draw(target: "Target", prompts: list[Prompt], sampler: Sampler, *seed: objec
     exact, and means are less noisy than their standard errors say, but the samples are no longer independent.
     """
     reference, world = target.reference, sampler.lm.world
+    sampler = sampler.for_batch(len(prompts), *seed)
     rows, uniforms = world.share(len(prompts)), reference.uniforms(len(prompts), *seed)
     if measuring:
         ranks = reference.uniforms(len(prompts), *seed, "strata")

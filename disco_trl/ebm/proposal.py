@@ -66,6 +66,10 @@ class Sampler:
     def refresh(self) -> None:
         """Called before each training step, for a proposal that keeps its own copy of the policy."""
 
+    def for_batch(self, samples: int, *seed: object) -> "Sampler":
+        """What draws the next batch, of this many samples in all processes together."""
+        return self
+
     def draws_from(self, lm: LanguageModel) -> bool:
         return self.lm is lm and self.rewrite is None
 

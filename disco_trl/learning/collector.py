@@ -56,7 +56,7 @@ class Collector(Stateful):
 
     def draw(self, prompts: list[Prompt], twist: bool, *seed: object) -> Samples:
         """One sample per entry of `prompts`. Its randomness comes from `seed` and its place in the batch alone."""
-        policy, sampler = self.policy, self.sampler
+        policy, sampler = self.policy, self.sampler.for_batch(len(prompts), *seed)
         rows, on_policy = policy.world.share(len(prompts)), sampler.draws_from(policy)
         sampler.refresh()
 

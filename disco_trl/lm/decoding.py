@@ -44,7 +44,7 @@ def decode(
             states, node = step
             tokens, log_probs, slope = stepper.sample(head, states, node, uniforms[:, position], slopes)
             tokens, log_probs = tokens.to(device), log_probs.to(device)
-            drawn.append((tokens.masked_fill(~alive, 0), log_probs.masked_fill(~alive, 0), slope))
+            drawn.append((tokens, log_probs, slope))
             lengths += alive
             alive = alive & (tokens[:, None] != stops).all(1)
             if position + 1 == cap or (following := stepper.advance(node, tokens, alive)) is None:
@@ -57,7 +57,8 @@ def decode(
         values = torch.stack([entry[field] for entry in drawn], 1)  # type: ignore[misc]
         return torch.nn.functional.pad(values, (0, 0) * (values.dim() - 2) + (0, cap - len(drawn)))
 
-    log_probs = stacked(1).cpu()
+    lengths = lengths.cpu()
+    ids, log_probs = (stacked(field).cpu().masked_fill(torch.arange(cap) >= lengths[:, None], 0) for field in (0, 1))
     if not log_probs.isfinite().all():
         raise FloatingPointError("The model's logits are not finite. Lower the learning rate, or avoid float16.")
-    return Decoded(stacked(0).cpu(), lengths.cpu(), log_probs, stacked(2) if slopes else None)
+    return Decoded(ids, lengths, log_probs, stacked(2) if slopes else None)

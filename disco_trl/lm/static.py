@@ -1,8 +1,8 @@
-"""Decode with buffers that never move, so that a GPU replays each step as one CUDA graph."""
+"""Decode with buffers that never move, so that a GPU replays each pass, and each draw, as a CUDA graph."""
 
 import math
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import ClassVar
@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
 from ..devices import gpu_module
+from .heads import Head
 from .network import Network, ShortcutWarning
 from .prompts import Ids
-from .steppers import CachedStepper, Step
+from .steppers import CachedStepper, Draw, Step
 
 _GRAPHS = 16
 # A cache of up to this many bytes may stay while another model works, which saves capturing its graphs again.
@@ -71,9 +72,9 @@ class StaticStepper(CachedStepper):
 
     def start(self, prompts: list[Ids], new_tokens: int) -> Step:
         states, node = super().start(prompts, new_tokens)
-        self.filled, self.steps, self._frame = self.mask.shape[1], 0, None
+        self.steps, self._frame = 0, None
         if self.failure is None and new_tokens > 1:
-            self._frame = self._frame_for(len(prompts), self.filled + new_tokens)
+            self._frame = self._frame_for(len(prompts), self.mask.shape[1] + new_tokens)
         if self._frame is not None:
             self._frame.load(self.cache, self.mask, node)
             self.cache = None
@@ -87,13 +88,22 @@ class StaticStepper(CachedStepper):
         if self.steps % 8 == 0 and not alive.any():  # Asking makes the host wait for the device.
             return None
         frame.tokens[: len(tokens), 0] = tokens
-        frame.positions += 1
-        frame.bias[..., self.filled + self.steps - 1].zero_()
         if frame.graph is None:
             frame.step()
         else:
             frame.graph.replay()
         return frame.states[: len(tokens)], frame.rows[: len(tokens)]
+
+    def sample(self, head: Head, states: Tensor, node: Tensor, uniforms: Tensor, slopes: bool) -> Draw:
+        frame = self._frame
+        if frame is None or frame.graph is None or not self.steps:
+            return super().sample(head, states, node, uniforms, slopes)
+        if (head, slopes) not in frame.draws:
+            frame.draws = {key: draw for key, draw in frame.draws.items() if key[0] is head}
+            draw = _Draw(frame, head, slopes)
+            draw.graph = self._captured(draw.step)
+            frame.draws[head, slopes] = draw
+        return frame.draws[head, slopes](uniforms)
 
     def _frame_for(self, rows: int, length: int) -> "_Frame | None":
         network, shape = self.network, static_shape(rows, length)
@@ -106,7 +116,9 @@ class StaticStepper(CachedStepper):
         frame = min(fitting, key=lambda frame: math.prod(frame.shape), default=None)
         if frame is None or math.prod(frame.shape) > 2 * math.prod(shape):
             frame = _Frame(network, self.skip_head, self._views(*shape))
-            if (gpu := gpu_module(network.device)) and not self._capture(frame, gpu):
+            frame.graph = self._captured(frame.step)
+            if self.failure is not None:
+                self.release()
                 return None
         self._frames.pop(frame, None)
         self._frames[frame] = state
@@ -127,7 +139,10 @@ class StaticStepper(CachedStepper):
             self._memory = [torch.zeros(math.prod(shape), device=kind[0], dtype=kind[1]) for shape in shapes]
         return [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._memory, shapes, strict=True)]
 
-    def _capture(self, frame: "_Frame", gpu: ModuleType) -> bool:
+    def _captured(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
+        """None on a CPU, and on a failure."""
+        if not (gpu := gpu_module(self.network.device)):
+            return None
         pool = next((other.graph.pool() for other in self._frames if other.graph is not None), None)
         try:
             with gpu.device(self.network.device):
@@ -136,23 +151,22 @@ class StaticStepper(CachedStepper):
                 try:
                     # `graph` does not leave its stream if the capture fails, but this does.
                     with gpu.stream(stream):
-                        frame.capture(gpu, stream, pool)
+                        graph = _record(step, gpu, stream, pool)
                 finally:
                     gpu.current_stream().wait_stream(stream)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             self.failure = str(error).partition("\n")[0]
-            self.release()
             warnings.warn(
                 f"{type(self.network.base).__name__} cannot be replayed as a CUDA graph ({self.failure}), so it "
                 "decodes without one, more slowly.",
                 ShortcutWarning,
                 stacklevel=2,
             )
-            return False
+            return None
         self.captures += 1
-        return True
+        return graph
 
 
 class _Frame:
@@ -169,7 +183,9 @@ class _Frame:
         self.tokens = self.rows.new_zeros(rows, 1)
         self.positions = torch.zeros_like(self.tokens)
         self.bias = views[0].new_zeros(rows, 1, 1, length)
+        self.filled = self.rows.new_zeros(1)
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.draws: dict[tuple[Head, bool], _Draw] = {}
 
     def load(self, cache: Cache, mask: Tensor, node: Tensor) -> None:
         """Give each sample a copy of its prompt's row of `cache`."""
@@ -180,25 +196,57 @@ class _Frame:
         visible = torch.nn.functional.pad(mask[node], (0, self.shape[1] - mask.shape[1])).bool()
         self.bias.copy_(self.network.additive(visible[:, None, None]))
         self.positions.copy_(mask.sum(1, keepdim=True)[node] - 1)
+        self.filled.fill_(mask.shape[1])
 
     def step(self) -> None:
+        self.positions += 1
+        self.bias.index_fill_(3, self.filled, 0)
+        self.filled += 1
         inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.bias}
         self.states = self.network(self.skip_head, cache=self.cache, use_cache=True, **inputs)[0][:, -1]
 
-    def capture(self, gpu: ModuleType, stream: torch.Stream, pool: object) -> None:
-        self.step()  # Libraries allocate their workspaces on first use, which capture forbids.
-        with _refusing_waits(gpu):  # A capture that fails can leave CUDA's generator unusable, and this cannot.
+
+class _Draw:
+    """The output layer and the choice of each row's token, on a frame's states."""
+
+    drawn: Draw
+
+    def __init__(self, frame: _Frame, head: Head, slopes: bool) -> None:
+        self.states, self.rows, self.head, self.slopes = frame.states, frame.rows, head, slopes
+        self.uniforms = self.rows.new_zeros(len(self.rows), 2, dtype=torch.float64)
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def step(self) -> None:
+        self.head.release()  # The graph must own its logits.
+        self.drawn = self.head.sample(self.states, self.rows, self.uniforms, self.slopes)
+        self.head.release()
+        self._borrowed = vars(self.head).copy()  # Such as its centred weights, which the graph reads.
+
+    def __call__(self, uniforms: Tensor) -> Draw:
+        count = len(uniforms)
+        self.uniforms[:count] = uniforms
+        if self.graph is None:
             self.step()
-        graph = gpu.CUDAGraph()
-        # Autocast may be on anywhere inside the model, as Accelerate's is. With its cache empty, the graph records
-        # the casts of the weights, and so follows them as they train.
+        else:
+            self.graph.replay()
+        tokens, log_probs, slopes = self.drawn
+        return tokens[:count].clone(), log_probs[:count].clone(), None if slopes is None else slopes[:count].clone()
+
+
+def _record(step: Callable[[], None], gpu: ModuleType, stream: torch.Stream, pool: object) -> torch.cuda.CUDAGraph:
+    step()  # Libraries allocate their workspaces on first use, which capture forbids.
+    with _refusing_waits(gpu):  # A capture that fails can leave CUDA's generator unusable, and this cannot.
+        step()
+    graph = gpu.CUDAGraph()
+    # Autocast may be on anywhere inside the model, as Accelerate's is. With its cache empty, the graph records the
+    # casts of the weights, and so follows them as they train.
+    torch.clear_autocast_cache()
+    try:
+        with gpu.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            step()
+    finally:
         torch.clear_autocast_cache()
-        try:
-            with gpu.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                self.step()
-        finally:
-            torch.clear_autocast_cache()
-        self.graph = graph
+    return graph
 
 
 class _Layer(StaticLayer):

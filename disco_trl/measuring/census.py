@@ -42,7 +42,7 @@ class Census:
     """
 
     population: Population
-    lm: LanguageModel
+    sampler: Sampler
     seed: tuple
     size: int
     first: Drawn
@@ -50,15 +50,20 @@ class Census:
     extra: tuple[Drawn, ...]
 
     @classmethod
-    def take(cls, population: Population, lm: LanguageModel, size: int, *seed: object) -> "Census":
+    def take(cls, population: Population, model: LanguageModel | Sampler, size: int, *seed: object) -> "Census":
+        sampler = model if isinstance(model, Sampler) else Sampler(model)
         prompts = population.cycle(size)
         half = len(population) * (len(prompts) // len(population) // 2)
-        first = _in_halves(population, lm, prompts, half, seed)
-        census = cls(population, lm, seed, size, first, first, ())
+        first = _in_halves(population, sampler, prompts, half, seed)
+        census = cls(population, sampler, seed, size, first, first, ())
         if population.target.declaration.moments_by is None:
             return census
         fair, groups = max(size // len(population.groups), 2), census.by_group[1]
         return census.topped_up({group: fair - len(groups.get(group, ())) for group in population.groups})
+
+    @property
+    def lm(self) -> LanguageModel:
+        return self.sampler.lm
 
     def __len__(self) -> int:
         return len(self.everyone) + sum(map(len, self.extra))
@@ -78,7 +83,7 @@ class Census:
         each, samples = math.ceil(self.size / len(prompts)), self.first
         half, index = len(prompts) * (each // 2), torch.arange(len(prompts) * each)
         if len(prompts) < len(self.population):
-            samples = _in_halves(self.population, self.lm, prompts * each, half, (*self.seed, "panel"))
+            samples = _in_halves(self.population, self.sampler, prompts * each, half, (*self.seed, "panel"))
         return Panel(samples, index % len(prompts), index >= half, self.population.share(len(prompts)) < 1)
 
     def doubled(self, groups: Collection[str | None], most: int) -> "Census":
@@ -98,13 +103,13 @@ class Census:
         return replace(self, extra=(*self.extra, self._draw(prompts))) if prompts else self
 
     def _draw(self, prompts: list[Prompt]) -> Drawn:
-        return _measured(self.population, self.lm, prompts, (*self.seed, "more", len(self)))
+        return _measured(self.population, self.sampler, prompts, (*self.seed, "more", len(self)))
 
 
-def _in_halves(population: Population, lm: LanguageModel, prompts: list[Prompt], half: int, seed: tuple) -> Drawn:
+def _in_halves(population: Population, sampler: Sampler, prompts: list[Prompt], half: int, seed: tuple) -> Drawn:
     parts = enumerate((prompts[:half], prompts[half:]))
-    return Drawn.join([_measured(population, lm, part, (*seed, number)) for number, part in parts if part])
+    return Drawn.join([_measured(population, sampler, part, (*seed, number)) for number, part in parts if part])
 
 
-def _measured(population: Population, lm: LanguageModel, prompts: list[Prompt], seed: tuple) -> Drawn:
-    return draw_many(population.target, prompts, Sampler(lm), *seed, measuring=True)
+def _measured(population: Population, sampler: Sampler, prompts: list[Prompt], seed: tuple) -> Drawn:
+    return draw_many(population.target, prompts, sampler, *seed, measuring=True)

@@ -9,7 +9,6 @@ from ..ebm.proposal import Sampler
 from ..ebm.records import Drawn
 from ..ebm.target import Target
 from ..kinds import Prompts
-from ..lm.model import LanguageModel
 from ..lm.prompts import as_rows
 from ..measuring.census import Census
 from ..measuring.evaluation import Evaluation
@@ -18,12 +17,15 @@ from .config import GDCConfig
 
 
 class Assessor:
-    """`fit` is the trainer's: it fits those groups of some prompts that have no λ yet."""
+    """`fit` is the trainer's: it fits those groups of some prompts that have no λ yet.
+
+    `policy` gives what draws from the policy as it is now.
+    """
 
     def __init__(
         self,
         target: Target,
-        policy: LanguageModel,
+        policy: Callable[[], Sampler],
         args: GDCConfig,
         train_dataset: Prompts,
         fit: Callable[[Prompts | Population], None],
@@ -40,7 +42,7 @@ class Assessor:
             population = self._covered(dataset)
             self._base = dataset, Census.take(population, target.reference, args.eval_samples, args.seed, "base")
         base = self._base[1]
-        own = Census.take(base.population, self.policy, args.eval_samples, args.seed + step, "policy")
+        own = Census.take(base.population, self.policy(), args.eval_samples, args.seed + step, "policy")
         evaluation = Evaluation.against(target, own, base)
         if not evaluation.figures["trusted"]:
             warnings.warn(
@@ -55,12 +57,12 @@ class Assessor:
         if self.target.declaration.moments:
             rows = as_rows(prompts)
             self._covered(self.train_dataset if iter(rows) is rows else prompts)  # A generator serves only once.
-        return QRS(self.target, Sampler(self.policy), self.args.max_fit_samples)
+        return QRS(self.target, self.policy(), self.args.max_fit_samples)
 
     def examples(self, dataset: Prompts, count: int, step: int) -> Drawn:
         """The policy's completions of a few prompts."""
         prompts = Population.of(self.target, dataset).cycle(count)[:count]
-        return draw(self.target, prompts, Sampler(self.policy), self.args.seed, "shown", step)
+        return draw(self.target, prompts, self.policy(), self.args.seed, "shown", step)
 
     def _covered(self, prompts: Prompts) -> Population:
         population = Population.of(self.target, prompts, self.args.seed)

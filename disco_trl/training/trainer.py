@@ -120,6 +120,7 @@ class DistributionalTrainer(PersistentTrainer):
         given = None if proposal is None else as_sampler(proposal, self.target.reference)
         self._fit_sampler = given or Sampler(self.target.reference)
         self._vllm = EngineSampler.start(self.policy, args, self.accelerator) if args.use_vllm else None
+        self._engine_has_base = args.use_vllm and ref_model is None and not args.ref_adapter_name
         check_divergence(self.divergence, self.target)
         self.learner = assemble(
             self.policy,
@@ -146,7 +147,7 @@ class DistributionalTrainer(PersistentTrainer):
         self._open_step = ExitStack()
         self._pool: Drawn | None = None
         self._last_batch: Rollout | None = None
-        self.assessor = Assessor(self.target, self.policy, args, train_dataset, self._fit)
+        self.assessor = Assessor(self.target, self._policy_sampler, args, train_dataset, self._fit)
         self.target.scorer_extras = {
             "trainer_state": self.state,
             "log_metric": lambda name, value: self._record({name: float(value)}),
@@ -199,8 +200,6 @@ class DistributionalTrainer(PersistentTrainer):
         args, clock = self.args, Clock(self.state.global_step, self.state.max_steps)
         if not inputs:
             return torch.zeros((), device=args.device)
-        if self._vllm:
-            self._vllm.seed(args.seed, clock.step)
         samples = self.learner.draw(inputs["prompts"], args.seed, clock.step)
         if self._vllm:
             samples, ratios = self._vllm.bounded(samples)
@@ -288,9 +287,16 @@ class DistributionalTrainer(PersistentTrainer):
         args, target = self.args, self.target
         if not target.report.groups or args.moments_by is not None:
             fitter = Fitter(target, args.fit_samples or FIT_SAMPLES, args.max_fit_samples, args.seed)
-            pool = fitter.fit(prompts, self._fit_sampler, adapt)
+            served = self._engine_has_base and not self.state.global_step  # Until training moves it.
+            pool = fitter.fit(prompts, self._policy_sampler() if served else self._fit_sampler, adapt)
             self._pool, self.fit_samples_drawn = self._pool or pool, self.fit_samples_drawn + fitter.drawn
             check_divergence(self.divergence, target)
+
+    def _policy_sampler(self) -> Sampler:
+        """The engine with the latest weights, or else our own decoder."""
+        sampler = self._vllm or Sampler(self.policy)
+        sampler.refresh()
+        return sampler
 
     def _begin(self) -> None:
         """Fit and warm-start. This runs once Accelerate has prepared the model and the optimizer."""
@@ -309,7 +315,7 @@ class DistributionalTrainer(PersistentTrainer):
 
         def adapt(pool: Drawn) -> Sampler:
             warm_start(pool)
-            return Sampler(self.policy)
+            return self._policy_sampler()
 
         self._fit(self.train_dataset, adapt if args.warm_start else None)
         pool, self._pool = self._pool, None

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
@@ -62,14 +61,17 @@ class EngineSampler(Sampler):
         )
         return cls(policy, engine=engine, max_ratio=args.vllm_max_ratio or math.inf)
 
-    def seed(self, seed: int, step: int) -> None:
+    def for_batch(self, samples: int, *seed: object) -> Sampler:
         """A colocated engine draws from this process's generators, which TRL seeds by rank alone.
 
         A seed in the request would not do: every copy of a prompt would get the same completion.
         """
+        if samples < self.lm.world.size:  # A process with no share would not call the engine, which waits for all.
+            return Sampler(self.lm)
         if self.engine.mode == "colocate":
             group = self.lm.world.rank // self.engine.tensor_parallel_size  # Its processes must draw alike.
-            set_seed(int(np.random.SeedSequence([seed, step, group]).generate_state(1)[0]))
+            set_seed(int(self.lm.uniforms(1, *seed, group)[0, 0, 0] * 2**32))
+        return self
 
     def bounded(self, samples: Samples) -> tuple[Samples, dict[str, float]]:
         """With q raised wherever a sequence's π/q exceeds `max_ratio`, and figures for the ratios as they were."""
