@@ -22,5 +22,7 @@ ScorerFunction: TypeAlias = Callable[..., Any]
 ScorerSpec: TypeAlias = ScorerFunction | Fields
 # One scorer or several; constraints may be features' names.
 Constraints: TypeAlias = str | ScorerSpec | Sequence[str | ScorerSpec] | None
-# A mean, or `(low, high)` with None for an open side.
-Moment: TypeAlias = float | Sequence[float | None]
+# A mean, or `(low, high)` with None for an open side. For a label feature, those by label, or "uniform".
+Moment: TypeAlias = float | str | Sequence[float | None] | Mapping[Any, Any]
+# The column that holds a feature's goals, or a column for each label.
+GoalColumns: TypeAlias = str | Sequence[str] | Mapping[str, str]

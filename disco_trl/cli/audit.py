@@ -14,7 +14,7 @@ from .shared import DECLARED, declared_target, emit, is_trained
 def audit(options: Options) -> int:
     job, config = options.job, options.config
     rewards, prompts = declared.resolve(options), declared.prompts(options, evaluation=True)
-    if job.check and not (config.moments or config.constraints):
+    if job.check and not (config.moments or config.moment_columns or config.constraints):
         raise ValueError("check needs a moment or a constraint to check.")
     trained = is_trained(options)
     names = job.models or [options.model.model_name_or_path, *[config.output_dir] * trained]
@@ -22,7 +22,8 @@ def audit(options: Options) -> int:
     settings["group_by"] = settings.pop("moments_by")
     if trained and not job.models:
         settings = {"target": declared_target(options, rewards)}
-        settings["target"].cover(prompts, config.fit_samples, config.max_fit_samples, config.seed)
+        if not config.moment_columns:
+            settings["target"].cover(prompts, config.fit_samples, config.max_fit_samples, config.seed)
     table = Table()
     for name in names:
         models = {name: declared.model(options, name)}

@@ -41,6 +41,7 @@ def build_scorer(data: Any) -> Any:
         data["model"] = served(data["model"])
     if "scorers" in data:
         data["scorers"] = [build_scorer(part) for part in data["scorers"]]
+    data |= {key: build_scorer(data[key]) for key in ("scorer", "first", "second") if key in data}
     if data.get("type") == "lift" and "function" in data:
         return scorers.lift(build_scorer(data["function"]))
     if data.get("type") == "metric":

@@ -13,7 +13,8 @@ from . import declared
 from .options import Options
 
 _SAMPLING = ("temperature", "max_completion_length", "eos_token_id", "max_prompt_length", "chat_template_kwargs")
-DECLARED = ("features", "moments", "constraints", "moments_by", "reward_weights", "beta", *_SAMPLING)
+_GOALS = ("moments", "moment_columns", "constraints", "moments_by")
+DECLARED = ("features", *_GOALS, "reward_weights", "beta", *_SAMPLING)
 
 
 def is_trained(options: Options) -> bool:

@@ -51,7 +51,8 @@ def settle(target: "Target", features: Tensor, example: Scored, last_chance: boo
         return sure or last_chance
 
     pinned = dict(target.report.pinned)
-    for name in target.steered:
+    steered = [name for name in target.steered if name in columns]  # What shares forbid is declared, not found.
+    for name in steered:
         values, (low, high) = columns[name], target.declaration.moments[name]
         if high == 0 and values.min() == 0:
             seen = int(values.count_nonzero()) >= _POSITIVES or len(values) >= _SAMPLES
@@ -64,7 +65,7 @@ def settle(target: "Target", features: Tensor, example: Scored, last_chance: boo
                 pinned[name] = 1.0
     target.report = replace(target.report, pinned=pinned)
 
-    shares = {name: target.declaration.moments[name][0] for name in target.steered if is_binary(columns[name])}
+    shares = {name: target.declaration.moments[name][0] for name in steered if is_binary(columns[name])}
     taken = {name for family in target.report.exhaustive for name in family}
     for family in _families({name: low for name, low in shares.items() if 0 < low < 1 and name not in taken}, columns):
         counts = [float(columns[name].sum()) for name in family]

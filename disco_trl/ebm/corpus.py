@@ -4,10 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
 from ..kinds import Completion, Corpus, Record
+from .records import Marks
 
 if TYPE_CHECKING:
     from .target import Target
@@ -28,12 +26,12 @@ def corpus_rows(corpus: Corpus) -> Iterator[tuple[Record, Completion]]:
         yield {"prompt": "", **row}, completion
 
 
-def corpus_features(target: "Target", corpus: Corpus) -> Tensor:
-    """`(texts, features)`. The texts are read in blocks, so a corpus can be a finite stream."""
+def corpus_marks(target: "Target", corpus: Corpus) -> Marks:
+    """The texts are read in blocks, so a corpus can be a finite stream."""
     rows, parts = corpus_rows(corpus), []
     while block := list(islice(rows, 1024)):
         prompts, completions = map(list, zip(*block, strict=True))
-        parts.append(target.given(prompts, completions, truncate=True).features)
+        parts.append(Marks.of(target.given(prompts, completions, truncate=True)))
     if not parts:
         raise ValueError("The corpus is empty.")
-    return torch.cat(parts)
+    return Marks.join(parts)

@@ -1,33 +1,99 @@
 """What the user declared, checked and in one form: features, moments, constraints and rewards."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from hashlib import blake2b
 from pathlib import Path
 
 from .._trl import get_callable_name
-from ..kinds import Constraints, Moment, ScorerFunction, ScorerSpec
+from ..kinds import Constraints, Fields, GoalColumns, Moment, ScorerFunction, ScorerSpec
 from ..lm.kinds import Rewards, TokenizerSource
 from ..scorers import RewardModel, from_dict
 from ..scorers.base import suggestion
+from .goals import Range, Shares, is_whole, plain, read_goal
+from .labels import indicator
 
 MAX_FEATURES = 1000
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """Constraints given as callables are features too. A moment is a range, with infinities for open sides."""
+    """Constraints given as callables are features too.
+
+    Attributes:
+        goals: By feature, a range for its mean, with infinities for open sides, or such a range for each label's share.
+        moment_columns: The features whose goals each row brings. `for_row` moves them into `goals`.
+        row_goals: A digest of the goals that a row brought, by which a fit is known to be for them.
+    """
 
     features: dict[str, ScorerFunction]
-    moments: dict[str, tuple[float, float]]
+    goals: dict[str, Range | Shares]
     constraints: list[str]
     moments_by: str | None
     rewards: dict[str, ScorerFunction]
     reward_weights: list[float]
+    moment_columns: dict[str, str | dict[str, str]] = field(default_factory=dict)
+    row_goals: str = ""
+
+    @cached_property
+    def shares(self) -> dict[str, Shares]:
+        return {name: goal for name, goal in self.goals.items() if isinstance(goal, dict)}
+
+    @cached_property
+    def closed(self) -> list[str]:
+        """The label features whose shares sum to 1, so that any other label is forbidden."""
+        return [name for name, shares in self.shares.items() if is_whole(shares)]
+
+    @cached_property
+    def indicators(self) -> dict[str, tuple[str, str]]:
+        """The feature and the label behind each share's name."""
+        return {indicator(name, label): (name, label) for name, shares in self.shares.items() for label in shares}
+
+    @cached_property
+    def moments(self) -> dict[str, Range]:
+        """Every goal as the range of a mean: a feature's, or an indicator's such as `face=3`."""
+        found: dict[str, Range] = {}
+        for name, goal in self.goals.items():
+            if isinstance(goal, dict):
+                found |= {indicator(name, label): share for label, share in goal.items()}
+            else:
+                found[name] = goal
+        return found
+
+    @property
+    def has_goals(self) -> bool:
+        return bool(self.goals or self.moment_columns)
+
+    @property
+    def goal_columns(self) -> list[str]:
+        """The dataset columns that rows' goals are read from."""
+        sources = self.moment_columns.values()
+        return [column for source in sources for column in ([source] if isinstance(source, str) else source.values())]
 
     def column(self, name: str) -> int:
-        return list(self.features).index(name)
+        """Of a feature, or of an indicator's feature."""
+        return list(self.features).index(self.indicators.get(name, (name,))[0])
+
+    def for_row(self, row: Fields, where: str) -> "Declaration":
+        """With this row's goals in place of `moment_columns`. `where` names the row in errors."""
+        for column in self.goal_columns:
+            if column not in row:
+                raise ValueError(f"moment_columns names {column!r}, which {where} lacks. {suggestion(column, row)}")
+            if row[column] is None or str(row[column]).strip() in ("", "nan"):
+                raise ValueError(f"Column {column!r} of {where} is empty. Fill it in, with 0 for no share.")
+        own = {}
+        for name, source in self.moment_columns.items():
+            if isinstance(source, str):
+                own[name] = read_goal(f"Column {source!r} of {where}", row[source], self.features[name], row)
+            else:
+                cells = {label: row[column] for label, column in source.items()}
+                own[name] = read_goal(f"The goal of {name!r} in {where}", cells, self.features[name], row)
+        exact = json.dumps({name: plain(goal) for name, goal in own.items()}, sort_keys=True)
+        digest = blake2b(exact.encode(), digest_size=8).hexdigest()
+        return replace(self, goals={**self.goals, **own}, moment_columns={}, row_goals=digest)
 
 
 def declare(
@@ -39,8 +105,9 @@ def declare(
     reward_weights: Sequence[float] | None = None,
     reward_processing_classes: TokenizerSource | Sequence[TokenizerSource] = None,
     token: str | None = None,
+    moment_columns: Mapping[str, GoalColumns] | None = None,
 ) -> Declaration:
-    for argument, value in (("features", features), ("moments", moments)):
+    for argument, value in (("features", features), ("moments", moments), ("moment_columns", moment_columns)):
         if not isinstance(value, Mapping | None):
             raise TypeError(f"{argument} must be a dict by feature name, not {value!r}.")
     if len(features or {}) > MAX_FEATURES:
@@ -51,22 +118,46 @@ def declare(
         if not isinstance(constraint, str):
             constraint = _add(scorers, _scorer("constraint", constraint))
         names.append(constraint)
-    for role, used in (("constraints", names), ("moments", moments or {})):
+    for role, used in (("constraints", names), ("moments", moments or {}), ("moment_columns", moment_columns or {})):
         for name in used:
             if name not in scorers:
                 raise ValueError(f"{role} names {name!r}, which is not in features. {suggestion(name, scorers)}")
-    ranges = {name: _range(name, moment) for name, moment in (moments or {}).items()}
+    goals = {name: read_goal(f"The moment of {name!r}", goal, scorers[name]) for name, goal in (moments or {}).items()}
     for name in names:
-        if name in ranges and not ranges[name][0] <= 1 <= ranges[name][1]:
-            raise ValueError(f"{name!r} is a constraint, so its mean is 1 and cannot be {describe(*ranges[name])}.")
+        if isinstance(goal := goals.get(name, (1, 1)), dict) or name in (moment_columns or {}):
+            raise ValueError(f"{name!r} is a constraint, so it is always 1 and can have no shares or goals by row.")
+        if not goal[0] <= 1 <= goal[1]:
+            raise ValueError(f"{name!r} is a constraint, so its mean is 1 and cannot be {describe(*goal)}.")
     if moments_by is not None and not isinstance(moments_by, str):
         raise TypeError(f"moments_by is None, 'prompt' or a column name, not {moments_by!r}.")
+    columns = {name: _goal_columns(name, source) for name, source in (moment_columns or {}).items()}
+    for name in goals.keys() & columns.keys():
+        raise ValueError(f"{name!r} has a goal in both moments and moment_columns. Keep one.")
+    if columns and goals and moments_by is None:
+        raise ValueError(
+            f"The goals in moment_columns hold for each row, so {list(goals)} cannot hold on average over all rows. "
+            "Set moments_by to 'prompt' or a column, and every goal holds in each of those groups."
+        )
+    moments_by = moments_by or ("prompt" if columns else None)
 
     rewards = named_rewards(reward_funcs, reward_processing_classes, token)
     weights = [1.0] * len(rewards) if reward_weights is None else [float(weight) for weight in reward_weights]
     if len(weights) != len(rewards) or not all(map(math.isfinite, weights)):
         raise ValueError(f"reward_weights={reward_weights} needs one finite number for each of {len(rewards)} rewards.")
-    return Declaration(scorers, ranges, list(dict.fromkeys(names)), moments_by, rewards, weights)
+    declaration = Declaration(scorers, goals, list(dict.fromkeys(names)), moments_by, rewards, weights, columns)
+    for name in declaration.indicators.keys() & scorers.keys():
+        raise ValueError(f"{name!r} names both a feature and a label's share. Rename that feature.")
+    return declaration
+
+
+def _goal_columns(name: str, source: object) -> str | dict[str, str]:
+    """One column, or a column by label."""
+    if isinstance(source, str):
+        return source
+    if not source or not isinstance(source, Mapping | list | tuple):
+        raise TypeError(f"moment_columns gives {name!r} a column's name, or one for each label, not {source!r}.")
+    pairs = source.items() if isinstance(source, Mapping) else zip(source, source, strict=True)
+    return {str(label): str(column) for label, column in pairs}
 
 
 def describe(low: float, high: float) -> str:
@@ -120,14 +211,3 @@ def named_rewards(
         else:
             _add(rewards, _scorer("reward", function))
     return rewards
-
-
-def _range(name: str, moment: object) -> tuple[float, float]:
-    sides: list = list(moment) if isinstance(moment, list | tuple) else [moment, moment]
-    given = [side for side in sides if side is not None]
-    if len(sides) != 2 or not given or not all(isinstance(side, Real) and side == side for side in given):
-        raise ValueError(f"The moment of {name!r} is a number or (low, high), with None for an open side: {moment!r}.")
-    low, high = -math.inf if sides[0] is None else float(sides[0]), math.inf if sides[1] is None else float(sides[1])
-    if low > high or low == math.inf or high == -math.inf:
-        raise ValueError(f"No mean of {name!r} is at least {low} and at most {high}.")
-    return low, high

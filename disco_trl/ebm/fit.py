@@ -23,6 +23,8 @@ class GroupFit:
         tvd_error: The typical total variation distance between p and the target that an exact λ would give.
         unseen: An allowance for the share of p whose λ·φ is above any in the pool.
         caps: What rejection sampling from the base model costs and gives at each κ. Empty if that is not known.
+        row_goals: With `moment_columns`, the digest of the goals that it is for.
+        unlisted: The share of p outside a `Choice`'s listed spellings. None if the fit rests on samples alone.
     """
 
     lambdas: dict[str, float]
@@ -37,6 +39,8 @@ class GroupFit:
     tvd_error: float
     unseen: float
     caps: tuple[Cap, ...]
+    row_goals: str = ""
+    unlisted: float | None = None
 
     def favoured(self, share: float) -> float:
         """A λ·φ that samples must reach, if they are to stand for all but about this share of p."""
@@ -135,8 +139,11 @@ class FitReport:
         tables = {group: getattr(fit, attribute) for group, fit in self.groups.items()}
         if list(tables) == [""]:
             return dict(tables[""])
-        names: dict = next(iter(tables.values()), {})
-        return {name: {group: table[name] for group, table in tables.items()} for name in names}
+        found: Record = {}
+        for group, table in tables.items():
+            for name, value in table.items():
+                found.setdefault(name, {})[group] = value
+        return found
 
     def table(self) -> Table:
         return Table(

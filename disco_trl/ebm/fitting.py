@@ -15,7 +15,7 @@ from ..scorers.calling import text_of
 from .boundaries import settle
 from .drawing import blocks
 from .fit import Precision
-from .judging import DEPTH, Judgement, Tally, judge
+from .judging import DEPTH, Judgement, Tally, judge, lone_label_feature
 from .population import Population
 from .proposal import Sampler
 from .records import Drawn
@@ -33,6 +33,8 @@ MAX_FIT_SAMPLES, MAX_PRECISE_SAMPLES = 131_072, 4_194_304
 GOOD_ESS, WORKABLE_ESS = 40.0, 6.0
 # What a default fit spends on a precision that sampling may never ask for.
 UNASKED_SAMPLES = 32_768
+# A label that so many draws have not shown needs a proposal, not more of them.
+_FOR_LABELS, _PER_LABEL = 8192, 128
 QUIET_SECONDS = 2
 _PER_PROMPT, _PER_GROUP, _STAGES = 64, 8192, 3
 
@@ -70,7 +72,7 @@ class Fitter:
         """
         target, before = self.target, self.target.report
         groups = Population.of(target, prompts, self.seed).groups
-        missing, self._batches = {group: own for group, own in groups.items() if group not in before.groups}, []
+        missing, self._batches = {group: own for group, own in groups.items() if not target.is_fitted(own.first)}, []
         try:
             if missing:
                 self._warn(self._fit(missing, sampler, adapt), refits=adapt is not None)
@@ -114,7 +116,8 @@ class Fitter:
                 slot[own] = first + torch.arange(len(own)) % count
             tally, sizes = replace(whole[rows], slot=slot), counts / copies
             complete = not self.sampled_prompts and sizes.max() < 1.25 * sizes.min()
-            found[group] = judge(self.target, tally, tally.untilted(self.target), float(complete))
+            within = self.target.within(pool.prompts[int(rows[0])])
+            found[group] = judge(within, tally, tally.untilted(within), float(complete))
         return found
 
     def _fit(
@@ -130,7 +133,8 @@ class Fitter:
                     features = torch.cat([search.tally.features for search in searches.values()])
                     unsure = settle(target, features, example, last_chance=2 * budget.spent >= budget.reach)
                 aim = Aim(GOOD_ESS, DEPTH, precision, UNASKED_SAMPLES / len(groups))
-                if not target.steered or (adapt and sum(search.size for search in searches.values()) >= 4 * first):
+                free = not any(search.target.steered for search in searches.values())
+                if free or (adapt and sum(search.size for search in searches.values()) >= 4 * first):
                     aim = Aim(WORKABLE_ESS, depth=0)  # A trainer refits later.
                 changed = rules != (target.report.pinned, target.report.exhaustive)
                 for search in searches.values():
@@ -153,7 +157,10 @@ class Fitter:
 
     def _budget(self, searches: Searches) -> "_Budget":
         floor = _wanted(searches) * (16 if len(searches) > 1 else 1)
-        reach, most = (max(self.max_samples or default, floor) for default in (MAX_FIT_SAMPLES, MAX_PRECISE_SAMPLES))
+        owns, reach = [search.target for search in searches.values()], MAX_FIT_SAMPLES
+        if all(map(lone_label_feature, owns)):
+            reach = min(max(_PER_LABEL * sum(len(own.steered) for own in owns), _FOR_LABELS), reach)
+        reach, most = (max(self.max_samples or default, floor) for default in (reach, MAX_PRECISE_SAMPLES))
         return _Budget(reach, most, max(reach / len(searches), _PER_GROUP))
 
     def _draw(self, searches: Searches, sampler: Sampler, budget: "_Budget", bar: tqdm, keep: bool) -> Drawn | None:
@@ -188,7 +195,7 @@ class Fitter:
             message = f"No sample met the constraints for {len(barren)} prompts, such as {barren[0][:60]!r}."
             warnings.warn(f"{message} The fit leaves them out.", stacklevel=4)
         least = min(self.target.report.groups[group].ess for group in searches)
-        if self.target.steered and least < GOOD_ESS and not refits:
+        if any(search.target.steered for search in searches.values()) and least < GOOD_ESS and not refits:
             message = f"λ rests on {least:.1f} effective samples, too few to trust."
             warnings.warn(f"{message} Raise max_samples, or pass a proposal nearer to the target.", stacklevel=4)
 

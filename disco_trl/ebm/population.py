@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # How far we read a stream, which may never end.
 STREAM_ROWS = 10_000
 MAX_GROUPS = 10_000
+# Rows that bring their own goals are fitted only when they are met, so there can be more of them.
+MAX_ROW_GOALS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +72,26 @@ class Population:
         column = self.target.declaration.moments_by
         if column is None:
             return {"": self}
-        ranks, found = np.argsort(self.order).tolist(), defaultdict(list)
-        for index, row in enumerate(self.source):
-            found[self.target.group_of(self._unencoded(row))].append(index)
-            if len(found) > MAX_GROUPS:
-                raise ValueError(f"moments_by={column!r} makes over {MAX_GROUPS} groups. Group by a coarser column.")
+        ranks, found = {index: rank for rank, index in enumerate(self.order)}, defaultdict(list)
+        most, goals = MAX_ROW_GOALS if self.target.declaration.moment_columns else MAX_GROUPS, {}
+        for index in sorted(self.order):
+            prompt = self._unencoded(self.source[index])
+            group, own = self.target.group_of(prompt), self.target.within(prompt, index + 1).declaration.row_goals
+            found[group].append(index)
+            if goals.setdefault(group, own) != own:
+                raise ValueError(
+                    f"Rows {found[group][0] + 1} and {index + 1} have the same {column}, {group[:60]!r}, but different "
+                    "goals. Give them one goal, or make them differ."
+                )
+            if len(found) > most:
+                raise ValueError(f"moments_by={column!r} makes over {most} groups. Group by a coarser column.")
         orders = {group: sorted(own, key=ranks.__getitem__) for group, own in found.items()}
         return {group: Population(self.target, self.source, order, self.endless) for group, order in orders.items()}
+
+    @property
+    def first(self) -> Prompt:
+        """Enough of its first prompt to find that one's group and goals."""
+        return self._unencoded(self.source[self.order[0]])
 
     def _unencoded(self, row: object) -> Prompt:
         """Enough of a prompt to name its group, without the cost of tokenising it."""

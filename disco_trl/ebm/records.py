@@ -83,13 +83,31 @@ class Scored(Completions):
 
     Attributes:
         completions: Text, or a one-message chat where the prompt is a chat.
-        features: Float64, `(samples, features)`, in the declaration's order.
+        features: Float64, `(samples, features)`, in the declaration's order. A label feature's column holds a code, so
+            read them through `Target.values`, `numbers` or `readable`.
         rewards: Each reward function's float64 value, `(samples, functions)`.
+        labels: What the label features said, by feature.
     """
 
     completions: list
     features: Tensor
     rewards: Tensor
+    labels: list[dict[str, str]]
+
+
+@dataclass(frozen=True, eq=False)
+class Marks(Rows):
+    """The scorers' values alone, as in `Scored`."""
+
+    features: Tensor
+    rewards: Tensor
+    labels: list[dict[str, str]]
+
+    @classmethod
+    def of(cls, batch: "Scored | Marks", rows: Tensor | None = None) -> "Marks":
+        if rows is None:
+            return cls(batch.features, batch.rewards, batch.labels)
+        return cls(batch.features[rows], batch.rewards[rows], [batch.labels[row] for row in rows.tolist()])
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..lm.loading import load_base, load_model
 from ..scorers.base import to_dict
 from ..served import Served
 from .fit import FitReport
+from .goals import plain
 from .scorer_places import relocated
 
 if TYPE_CHECKING:
@@ -40,9 +40,8 @@ def declared(target: "Target") -> Record:
     lm, declaration = target.reference, target.declaration
     return {
         "features": {name: to_dict(scorer) for name, scorer in declaration.features.items()},
-        "moments": {
-            name: [s if math.isfinite(s) else None for s in pair] for name, pair in declaration.moments.items()
-        },
+        "moments": {name: plain(goal) for name, goal in declaration.goals.items()},
+        **({"moment_columns": declaration.moment_columns} if declaration.moment_columns else {}),
         "constraints": declaration.constraints,
         "moments_by": declaration.moments_by,
         "reward_funcs": {name: to_dict(scorer) for name, scorer in declaration.rewards.items()},
@@ -88,8 +87,8 @@ def _difference(target: "Target", record: Fields, folder: str | Path) -> str | N
     """The first way in which the saved declaration is not this target's."""
     now = declared(target)
     then = relocated(record, folder, now)
-    changed = (key for key in now if json.dumps(now[key]) != json.dumps(then.get(key)))
-    return next((f"its {key} was {then.get(key)}, and is now {now[key]}" for key in changed), None)
+    changed = (key for key in [*now, "moment_columns"] if json.dumps(now.get(key)) != json.dumps(then.get(key)))
+    return next((f"its {key} was {then.get(key)}, and is now {now.get(key)}" for key in changed), None)
 
 
 def write_text(path: Path, text: str) -> None:

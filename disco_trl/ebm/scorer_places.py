@@ -37,6 +37,7 @@ def _mapped(declaration: Fields, change: Callable[[str], str | None]) -> Record:
             return scorer
         changed = {key: change(scorer[key]) for key in ("model", "tokenizer") if isinstance(scorer.get(key), str)}
         parts = {"scorers": list(map(visit, scorer["scorers"]))} if "scorers" in scorer else {}
+        parts |= {key: visit(scorer[key]) for key in ("scorer", "first", "second") if key in scorer}
         return {**scorer, **changed, **parts}
 
     roles = {role: {name: visit(scorer) for name, scorer in declaration.get(role, {}).items()} for role in _ROLES}

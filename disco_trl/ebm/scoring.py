@@ -22,6 +22,7 @@ def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
     columns: dict[str, list] = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}
     columns.update(prompts=contents, completions=completions, completion_ids=ids)
     columns["prompt_ids"] = [prompt.ids for prompt in batch.prompts]
+    columns["completion_finished"] = [row[-1] in lm.stop_ids for row in ids]
     if lm.reading.format_1:
         columns["reads_as_format_1"] = [True] * len(ids)
     elif not lm.served and (lm.network.is_encoder_decoder or any(prompt.prefilled for prompt in batch.prompts)):

@@ -50,7 +50,7 @@ class Search:
     """`wanted` is the number of further draws for each of `prompts`."""
 
     def __init__(self, target: "Target", population: Population, prompts: int, each: int, weigh: Weigh | None) -> None:
-        self.target, self.population, self.weigh = target, population, weigh
+        self.target, self.population, self.weigh = target.within(population.first), population, weigh
         self.prompts = population.take(prompts)
         self.wanted = torch.full((len(self.prompts),), each)
         self.size = 0

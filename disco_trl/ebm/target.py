@@ -1,34 +1,39 @@
 """P(x|c) = a(x|c) · b(x,c) · exp(λ·φ(x,c) + r(x,c)/β)."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kinds import Completion, Constraints, Corpus, Fields, Moment, Prompts, Record, ScorerSpec
+from ..kinds import Completion, Constraints, Corpus, Fields, GoalColumns, Moment, Prompts, Record, ScorerSpec
 from ..lm.checks import choose_shortcuts
 from ..lm.kinds import ModelSource, Rewards, TokenizerSource
 from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..lm.served import ServedModel
-from ..maths.groups import index_of
+from ..maths.groups import index_of, members
 from ..scorers.base import suggestion
-from ..scorers.calling import call_scorers, require_binary, text_of
+from ..scorers.calling import ScorerError, call_scorers, is_labels, require_binary, require_numbers, text_of
+from ..scorers.labels import known_labels
 from ..served import Served
 from . import saving
-from .corpus import corpus_features
-from .declaration import declare, describe
+from .corpus import corpus_marks
+from .declaration import Declaration, declare, describe
 from .fit import FitReport
 from .fitting import Fitter, UnreachableError
+from .goals import read_goal
+from .labels import code, codes, indicator, positions
 from .population import Population
 from .proposal import Proposal, Sampler, as_sampler
-from .records import Completions, Drawn, Scored, Scores, total
+from .records import Completions, Drawn, Marks, Scored, Scores, total
 from .scoring import given_completions, scorer_columns
 
 
@@ -39,7 +44,9 @@ class Target:
         model: The base model a: a name, folder, model or `Served`. It must not be trained afterwards.
         processing_class: Its tokenizer, if that is not stored with it.
         features: Scorers by name.
-        moments: Per feature, a mean or `(low, high)` with None for an open side. Or a corpus, whose means to match.
+        moments: Per feature, a mean or `(low, high)` with None for an open side. For a feature that returns
+            labels, such a share for each label, or `"uniform"`. Or a corpus, whose means and shares to match.
+        moment_columns: Per feature, the column that holds each row's own goal, or a list of one column for each label.
         constraints: Binary features, by name or as scorers, that must always be 1.
         moments_by: None for moments on average over prompts; `"prompt"` or a column for moments in each group.
         reward_funcs: Scorers, reward models or their names, as in TRL.
@@ -62,6 +69,7 @@ class Target:
         *,
         features: Mapping[str, ScorerSpec] | None = None,
         moments: Mapping[str, Moment] | Corpus | None = None,
+        moment_columns: Mapping[str, GoalColumns] | None = None,
         constraints: Constraints = None,
         moments_by: str | None = None,
         reward_funcs: Rewards = None,
@@ -87,6 +95,7 @@ class Target:
             reward_weights,
             reward_processing_classes,
             (model_init_kwargs or {}).get("token"),
+            moment_columns,
         )
         self.beta = beta
         if isinstance(model, Served):
@@ -111,20 +120,27 @@ class Target:
         self.populations: Mapping[str, Population] = {}
         # Keywords for scorers that are not per sample, such as `trainer_state`.
         self.scorer_extras: Record = {}
+        # The features that have returned booleans, and those that have returned labels.
+        self.booleans: set[str] = set()
+        self.labelled: set[str] = set()
+        self._row_declarations: dict[str, Declaration] = {}
         self.corpus = corpus
         if corpus is not None:
             self.match_corpus()
 
     def match_corpus(self) -> None:
-        """Give every feature that is not a constraint its mean over the corpus."""
+        """Give every feature that is not a constraint its mean, or its shares, over the corpus."""
         declared = self.declaration
         if declared.moments_by is not None:
             raise ValueError("A corpus gives one mean per feature, so it cannot be combined with moments_by.")
-        means = dict(
-            zip(declared.features, corpus_features(self, cast(Corpus, self.corpus)).mean(0).tolist(), strict=True)
-        )
-        moments = {name: (mean, mean) for name, mean in means.items() if name not in declared.constraints}
-        self.declaration = replace(declared, moments=moments)
+        marks = corpus_marks(self, cast(Corpus, self.corpus))
+        means: Record = dict(zip(declared.features, marks.features.mean(0).tolist(), strict=True))
+        for name in marks.labels[0]:
+            counts = Counter(labels[name] for labels in marks.labels)
+            means[name] = {label: count / len(marks) for label, count in sorted(counts.items())}
+        free = {name: scorer for name, scorer in declared.features.items() if name not in declared.constraints}
+        goals = {name: read_goal(f"The corpus's {name!r}", means[name], scorer) for name, scorer in free.items()}
+        self.declaration = replace(declared, goals=goals)
 
     def fit(
         self,
@@ -159,7 +175,7 @@ class Target:
 
         A loaded target also learns from this which prompts to refine λ on.
         """
-        if self.declaration.moments:
+        if self.declaration.has_goals:
             Fitter(self, num_samples, max_samples, seed).fit(prompts, Sampler(self.reference))
 
     @property
@@ -210,11 +226,12 @@ class Target:
 
     @property
     def steered(self) -> list[str]:
-        """The features that have a λ."""
-        declared = self.declaration
-        return [
-            name for name in declared.moments if name not in self.report.pinned and name not in declared.constraints
-        ]
+        """The features and indicators that have a λ. With `moment_columns` there are none, but `within` a row."""
+        if self.declaration.moment_columns:
+            return []
+        declared, required = self.declaration, self.required
+        banned = {name for name in declared.indicators if not declared.moments[name][1]}
+        return [name for name in declared.moments if name not in required and name not in banned]
 
     @property
     def required(self) -> dict[str, float]:
@@ -224,7 +241,17 @@ class Target:
     @property
     def constrained(self) -> bool:
         """Whether b forbids anything."""
-        return bool(self.required or self.report.exhaustive)
+        declared = self.declaration
+        banned = any(not high for shares in declared.shares.values() for _, high in shares.values())
+        by_row = declared.moment_columns and any(
+            RowTarget(self, own).constrained for own in islice(self._row_declarations.values(), 64)
+        )
+        return bool(self.required or self.report.exhaustive or declared.closed or banned or by_row)
+
+    @property
+    def grouped(self) -> bool:
+        """Whether goals hold in each group of prompts, and not just on average."""
+        return self.declaration.moments_by is not None
 
     @property
     def bounds(self) -> np.ndarray:
@@ -236,7 +263,7 @@ class Target:
         return np.array([moments[name] for name in self.steered]).reshape(-1, 2).T
 
     def require_fit(self) -> None:
-        if self.declaration.moments and not self.report.groups:
+        if self.declaration.has_goals and not self.report.groups:
             raise RuntimeError("This target has moments, but no λ yet. Call fit() first.")
 
     def group_of(self, prompt: Prompt) -> str:
@@ -251,6 +278,30 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
+    def within(self, prompt: Prompt, number: int | None = None) -> "Target":
+        """The target as it applies to this prompt, with its row's goals. Errors give the row's `number`."""
+        declared = self.declaration
+        if not declared.moment_columns:
+            return self
+        cells = [prompt.columns.get(column) for column in declared.goal_columns]
+        key = repr((cells, [known_labels(declared.features[name], prompt.columns) for name in declared.moment_columns]))
+        if key not in self._row_declarations:
+            start = repr(text_of(prompt.content)[:60])
+            where = f"the row of {start}" if number is None else f"row {number} ({start})"
+            self._row_declarations[key] = declared.for_row(prompt.columns, where)
+        return RowTarget(self, self._row_declarations[key])
+
+    def by_group(self, batch: Scored) -> Iterator[tuple[str, "Target", Tensor]]:
+        """Each group of the batch, the target within it, and its samples' indices."""
+        index, groups = index_of(map(self.group_of, batch.prompts))
+        for group, rows in zip(groups, members(index), strict=True):
+            yield group, self.within(batch.prompts[int(rows[0])]), rows
+
+    def is_fitted(self, prompt: Prompt) -> bool:
+        """Whether this prompt's group has a λ, for the goals that it has now."""
+        fit = self.report.groups.get(self.group_of(prompt))
+        return fit is not None and fit.row_goals == self.within(prompt).declaration.row_goals
+
     def given(self, prompts: Prompts, completions: Iterable[Completion], truncate: bool = False) -> Scored:
         """Completions from elsewhere, with their features and rewards. `truncate` cuts them at the length cap."""
         return self.with_scores(given_completions(self.reference, prompts, completions, truncate))
@@ -261,15 +312,64 @@ class Target:
         features = call_scorers(declared.features, columns, self.scorer_extras)
         for name in declared.constraints:
             require_binary(name, features[name], completions, "a constraint")
-        for name in declared.moments:
-            if features[name].dtype == bool:
-                self.require_share(name)
+        self.booleans.update(name for name, values in features.items() if values.dtype == bool)
+        distinct = dict.fromkeys(batch.prompts) if declared.moment_columns else batch.prompts[:1]
+        for own in map(self.within, distinct):
+            own._check_kinds(features)
         rewards = call_scorers(declared.rewards, columns, self.scorer_extras)
+        for name, values in rewards.items():
+            require_numbers(name, values, "a reward")
+        labelled = {name: values for name, values in features.items() if is_labels(values)}
+        self.labelled.update(labelled)
+        labels = [{name: values[row] for name, values in labelled.items()} for row in range(len(batch))]
+        features |= {name: codes(values).numpy() for name, values in labelled.items()}
         phi, r = (torch.tensor(np.array([*v.values()], float).reshape(-1, len(batch)).T) for v in (features, rewards))
-        return Scored(batch.prompts, batch.ids, batch.lengths, completions, phi, r)
+        return Scored(batch.prompts, batch.ids, batch.lengths, completions, phi, r, labels)
+
+    def _check_kinds(self, features: Mapping[str, np.ndarray]) -> None:
+        for name, goal in self.declaration.goals.items():
+            if not isinstance(goal, dict):
+                require_numbers(name, features[name], "a feature with a mean for its goal")
+                if features[name].dtype == bool:
+                    self.require_share(name)
+            elif not is_labels(features[name]):
+                raise ScorerError(
+                    f"{name!r} has shares by label, but its scorer returned {features[name][0]}, which is no string. "
+                    "Return labels, wrap it in scorers.Bins, or give it a mean."
+                )
 
     def values(self, batch: Scores, names: Sequence[str]) -> Tensor:
-        return batch.features[:, [self.declaration.column(name) for name in names]]
+        """`(samples, names)`, for features that return numbers and for declared indicators."""
+        declared = self.declaration
+        values = batch.features[:, [declared.column(name) for name in names]]
+        if places := [place for place, name in enumerate(names) if name in declared.indicators]:
+            wanted = codes(declared.indicators[names[place]][1] for place in places)
+            values[:, places] = (values[:, places] == wanted).double()
+        return values
+
+    def numbers(self, batch: Scored | Marks) -> dict[str, Tensor]:
+        """Each feature's values, or for a label feature, an indicator for each label that is fixed or seen."""
+        declared, found = self.declaration, {}
+        for name, column in zip(declared.features, batch.features.T, strict=True):
+            if name not in batch.labels[0]:
+                found[name] = column
+                continue
+            labels = dict.fromkeys([*self.fixed_labels(name), *sorted({own[name] for own in batch.labels})])
+            found |= {indicator(name, label): (column == code(label)).double() for label in labels}
+        return found
+
+    def fixed_labels(self, name: str) -> list[str]:
+        """A feature's labels that are known without samples: the declared ones, then the scorer's own."""
+        declared = self.declaration
+        return list(dict.fromkeys([*declared.shares.get(name, ()), *(known_labels(declared.features[name]) or ())]))
+
+    def readable(self, batch: Scored) -> list[dict[str, float | str]]:
+        """Each sample's features by name, as its scorers gave them: numbers, booleans or labels."""
+        named = (zip(self.declaration.features, values, strict=True) for values in batch.features.tolist())
+        return [
+            {name: bool(value) if name in self.booleans and value in (0, 1) else value for name, value in pairs} | own
+            for pairs, own in zip(named, batch.labels, strict=True)
+        ]
 
     def returns_booleans(self, name: str, example: Completions) -> bool:
         scorer, columns = {name: self.declaration.features[name]}, scorer_columns(self.reference, example)
@@ -293,10 +393,19 @@ class Target:
             found[name] = (low <= values) & (values <= high)
         for family in self.report.exhaustive:
             found[" or ".join(family)] = self.values(batch, family).sum(1) == 1
+        for name, shares in declared.shares.items():
+            allowed = torch.tensor([*(high > 0 for _, high in shares.values()), name not in declared.closed])
+            if not allowed.all():
+                found[name] = allowed[positions(batch.features[:, declared.column(name)], list(shares))]
         return found
 
     def passes(self, batch: Scores) -> Tensor:
         """b, as a mask."""
+        if self.declaration.moment_columns:
+            passes = torch.ones(len(batch.features), dtype=torch.bool)
+            for _, own, rows in self.by_group(cast(Scored, batch)) if len(passes) else ():
+                passes[rows] = own.passes(Marks.of(cast(Scored, batch), rows))
+            return passes
         return torch.stack([torch.ones(len(batch.features), dtype=torch.bool), *self.conditions(batch).values()]).all(0)
 
     def reward(self, batch: Scores) -> Tensor:
@@ -309,13 +418,13 @@ class Target:
 
     def lambdas_of(self, groups: list[str]) -> Tensor:
         """`(groups, steered)`."""
-        if not self.steered:
+        if not (steered := self.steered):
             return torch.zeros(len(groups), 0, dtype=torch.float64)
         for group in groups:
             if group not in self.report.groups:
                 raise ValueError(f"There is no λ for group {group!r}. Fit the target on prompts that include it.")
         fits = [self.report.groups[group] for group in groups]
-        return torch.tensor([[fit.lambdas[name] for name in self.steered] for fit in fits], dtype=torch.float64)
+        return torch.tensor([[fit.lambdas[name] for name in steered] for fit in fits], dtype=torch.float64)
 
     def untilted(self, batch: Scores) -> Tensor:
         """log b + r/β."""
@@ -323,12 +432,48 @@ class Target:
 
     def tilts(self, batch: Scored) -> Tensor:
         """λ·φ."""
-        return (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
+        if not self.declaration.moment_columns:
+            return (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
+        tilts = torch.zeros(len(batch), dtype=torch.float64)
+        for group, own, rows in self.by_group(batch) if len(batch) else ():
+            if not self.is_fitted(batch.prompts[int(rows[0])]):
+                raise ValueError(f"There is no λ for the goals of {group[:80]!r}. Call target.cover(rows) first.")
+            tilts[rows] = own.tilt(Marks.of(batch, rows), self.report.groups[group].lambdas)
+        return tilts
+
+    def tilt(self, batch: Scores, lambdas: Mapping[str, float]) -> Tensor:
+        """λ·φ for one group's λ. It makes no indicator, so many labels cost no more than few."""
+        declared, tilts = self.declaration, torch.zeros(len(batch.features), dtype=torch.float64)
+        for name, goal in declared.goals.items():
+            column = batch.features[:, declared.column(name)]
+            if isinstance(goal, dict):
+                table = tilts.new_tensor([*(lambdas.get(indicator(name, label), 0.0) for label in goal), 0.0])
+                tilts += table[positions(column, list(goal))]
+            else:
+                tilts += lambdas.get(name, 0.0) * column
+        return tilts
 
     def score(self, batch: Scored, tilted: bool = True) -> Tensor:
-        """log b + λ·φ + r/β; without λ·φ if not `tilted`."""
+        """log b + λ·φ + r/β; without λ·φ if not `tilted`, unless it is each row's own."""
+        tilted = tilted or bool(self.declaration.moment_columns)
         return self.untilted(batch) + self.tilts(batch) if tilted else self.untilted(batch)
 
     def log_weights(self, batch: Drawn, tilted: bool = True) -> Tensor:
         """log P − log q."""
         return total(batch.log_a) - total(batch.log_q) + self.score(batch, tilted)
+
+
+class RowTarget(Target):
+    """A target with one row's goals in its declaration. All else, the fit included, is read from the whole target."""
+
+    def __init__(self, whole: Target, declaration: Declaration) -> None:
+        self.whole, self.declaration = whole, declaration
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "whole"), name)
+
+    @property
+    def required(self) -> dict[str, float]:
+        """A row's goal of always or never is a constraint, if the scorer returns booleans."""
+        goals = {name: goal for name, goal in self.declaration.moments.items() if name in self.booleans}
+        return super().required | {name: float(low >= 1) for name, (low, high) in goals.items() if low >= 1 or not high}

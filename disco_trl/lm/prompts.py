@@ -19,6 +19,7 @@ Ids = tuple[int, ...]
 
 _NOT_COLUMNS = {"prompt", "input_ids", "attention_mask"}
 _RESERVED = {"prompts", "completions", "completion_ids", "prompt_ids", "prompt_separator", "prompt_template_kwargs"}
+_RESERVED |= {"completion_finished"}
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 from .dual import Pool
 
 # Beyond this distance from the target, a lower κ is of no use.
-_FARTHEST = 0.3
+FARTHEST = 0.3
 
 
 class Cap(NamedTuple):
@@ -36,7 +36,7 @@ def caps(pool: Pool, lambdas: np.ndarray, drawn: np.ndarray) -> tuple[Cap, ...]:
         capped = replace(pool, log_weights=pool.log_weights - (tilts - log_kappa).clip(min=0))
         kept, log_totals, shifted = capped.tilted(lambdas)
         tvd = float(np.abs(kept - weights).sum() / 2 / pool.prompts)
-        if tvd > _FARTHEST:
+        if tvd > FARTHEST:
             break
         draws = float((drawn * np.exp((log_kappa - log_totals).clip(max=100))).mean())
         shift = float((np.abs((shifted - moments).mean(0)) / deviations).max(initial=0))

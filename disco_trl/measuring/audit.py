@@ -81,7 +81,8 @@ def _evaluations(
             own = Target(model, model_init_kwargs=init_kwargs if isinstance(model, str | Path) else None, **declared)
             yield label, _alone(own, prompts, samples, seed)
         return
-    target.require_fit()
+    if not target.declaration.moment_columns:  # Rows that bring their goals are fitted as they are met.
+        target.require_fit()
     population, base, lm = Population.of(target, prompts, seed), None, target.reference
     for label, model in models.items():
         if isinstance(model, Served):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..ebm.corpus import corpus_features, corpus_rows
+from ..ebm.corpus import corpus_marks, corpus_rows
 from ..ebm.drawing import draw_many
 from ..ebm.population import STREAM_ROWS, Population
 from ..ebm.proposal import Sampler
+from ..ebm.records import Marks
 from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..kinds import Corpus, ScorerSpec
@@ -23,7 +24,7 @@ from ..maths.importance import Estimate, Weighted, interval, mean
 
 
 def measure_moments(corpus: Corpus, features: Mapping[str, ScorerSpec], model: ModelSource, **settings: Any) -> Table:
-    """Each feature's mean over a corpus, with its 95% interval.
+    """Each feature's mean over a corpus, or each label's share, with its 95% interval.
 
     Args:
         corpus: Texts, or a dataset with `text`, or with `prompt` and `completion`.
@@ -34,9 +35,8 @@ def measure_moments(corpus: Corpus, features: Mapping[str, ScorerSpec], model: M
     Returns:
         Rows of `feature`, `value`, `low`, `high` and `stderr`.
     """
-    columns = corpus_features(Target(model, features=features, **settings), corpus).T
-    rows = Table()
-    for name, values in zip(features, columns, strict=True):
+    target, rows = Target(model, features=features, **settings), Table()
+    for name, values in target.numbers(corpus_marks(target, corpus)).items():
         estimate = mean(values)
         low, high = interval(estimate, values)
         rows.append({"feature": name, "value": estimate.value, "low": low, "high": high, "stderr": estimate.stderr})
@@ -70,16 +70,18 @@ def descriptive_gap(
     The arguments are those of `measure_moments`; `num_samples` is the size of the model's pool.
     """
     target = Target(model, features=features, **settings)
-    measured = corpus_features(target, corpus)
+    marks = corpus_marks(target, corpus)
     rows = [prompt for prompt, _ in islice(corpus_rows(corpus), STREAM_ROWS)]
     prompted = any(row["prompt"] for row in rows)
     population, distinct = Population.of(target, rows if prompted else None, seed), max(1, num_samples // 128)
     prompts, sampled = population.take(distinct), population.share(distinct) < 1
     prompts = prompts * math.ceil(num_samples / len(prompts))
     pool = draw_many(target, prompts, Sampler(target.reference), seed, measuring=True)
+    numbers = target.numbers(Marks.join([marks, Marks.of(pool)]))
+    measured, drawn = torch.stack(list(numbers.values()), 1).split([len(marks), len(pool)])
 
     def closed(columns: list[int]) -> Estimate | None:
-        values, goal = pool.features[:, columns], measured[:, columns].mean(0).numpy()
+        values, goal = drawn[:, columns], measured[:, columns].mean(0).numpy()
         samples = Pool.of(values.numpy(), np.zeros(len(pool)), pool.group.numpy())
         solution = solve(samples, goal, goal)
         if not solution.interior and find_conflict(samples, goal, goal):
@@ -89,7 +91,7 @@ def descriptive_gap(
         gain, log_z = mean(measured[:, columns] @ lambdas), Weighted(values @ lambdas, pool.group, sampled).log_z()
         return Estimate(gain.value - log_z.value, float(np.hypot(gain.stderr, log_z.stderr)))
 
-    names, table = list(features), Table()
+    names, table = list(numbers), Table()
     alone = {column: closed([column]) for column in range(len(names))}
     chosen: list[int] = []
     added: dict[int, float] = {}
@@ -100,7 +102,7 @@ def descriptive_gap(
         chosen.append(best)
         candidates = {column: closed([*chosen, column]) for column in reachable if column != best}
     for column in [*chosen, *(column for column in alone if column not in chosen)]:
-        data, own = mean(measured[:, column]), mean(pool.features[:, column], pool.group if sampled else None)
+        data, own = mean(measured[:, column]), mean(drawn[:, column], pool.group if sampled else None)
         single = alone[column]
         table.append(
             {

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..ebm.labels import indicator
 from ..ebm.records import Scored
 from ..ebm.target import Target
 from ..maths.groups import group_mean, index_of, members
 from ..maths.importance import Estimate, Z, mean
 from .census import Panel
 from .verdicts import Measure
+
+# The most labels of one feature in a step's log.
+_LOGGED_LABELS = 16
 
 # How pages name a quantity. A feature's name follows.
 LABELS = {
@@ -22,6 +26,7 @@ LABELS = {
     "kl_p_pi": "KL(p‖π)",
     "kl_pi_a": "KL(π‖a)",
     "kl_p_a": "KL(p‖a)",
+    "share_distance": "distance from the wanted shares:",
     "tvd": "TVD(p, π)",
     "log_z": "log Z",
     "length": "length in tokens",
@@ -46,10 +51,15 @@ class Quantity:
         )
 
 
-def sample_values(target: Target, batch: Scored, by_group: bool = True) -> dict[Quantity, Tensor]:
-    """For each quantity, the values whose mean it is."""
+def sample_values(
+    target: Target, batch: Scored, by_group: bool = True, every_label: bool = False
+) -> dict[Quantity, Tensor]:
+    """For each quantity, the values whose mean it is. Logs have only a few labels, the same in every batch."""
     declared, passes, found = target.declaration, target.passes(batch), {}
-    columns = dict(zip(declared.features, batch.features.T, strict=True))
+    columns = target.numbers(batch)
+    if not every_label:
+        logged = {*declared.features, *_logged_labels(target)}
+        columns = {name: column for name, column in columns.items() if name in logged}
     for name, column in columns.items():
         found[Quantity("moment", name)] = column
         if target.constrained and name not in target.required and passes.any():
@@ -69,10 +79,16 @@ def sample_values(target: Target, batch: Scored, by_group: bool = True) -> dict[
     return {**found, Quantity("length"): batch.lengths.double(), Quantity("truncated"): (~ended).double()}
 
 
+def _logged_labels(target: Target) -> list[str]:
+    labels = {name: target.fixed_labels(name)[:_LOGGED_LABELS] for name in target.labelled}
+    return [indicator(name, label) for name, own in labels.items() for label in own]
+
+
 def goals(target: Target) -> dict[str, float]:
     """Each moment's goal, named to sort beside it."""
-    found = {}
-    for name, (low, high) in target.declaration.moments.items():
+    declared, found = target.declaration, {}
+    for name in [*declared.goals, *_logged_labels(target)]:
+        low, high = declared.moments.get(name, (-math.inf, math.inf))
         sides = {"goal": low} if low == high else {"goal_low": low, "goal_high": high}
         found.update({f"moment/{name}_{side}": value for side, value in sides.items() if math.isfinite(value)})
     return found

@@ -218,7 +218,7 @@ class PPOTrainer:
             replace(self._policy.encode, room=self._policy.room(len(row)))([{"input_ids": context, "prompt": ""}])
         prompts, (ids, lengths) = [Prompt(context) for context, *_ in matches], padded(rows, max(map(len, rows)))
         features, rewards = torch.zeros(len(rows), 0, dtype=torch.float64), torch.stack([v.reshape(1) for v in values])
-        batch = Scored(prompts, ids, lengths, [""] * len(rows), features, rewards)
+        batch = Scored(prompts, ids, lengths, [""] * len(rows), features, rewards, [{}] * len(rows))
         mask = batch.mask
         for index, kept in enumerate([] if masks is None else masks):
             _, start, stop, _ = matches[index]

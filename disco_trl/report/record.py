@@ -103,7 +103,8 @@ def _tradeoff(evaluation: Evaluation) -> list[dict[str, float]]:
 
 def _samples(evaluation: Evaluation) -> list[Record]:
     shown = evaluation.samples.spaced(_SHOWN)
+    scores = evaluation.target.readable(shown)
     return [
-        {"prompt": text_of(prompt.asked), "completion": text_of(completion), "features": values}
-        for prompt, completion, values in zip(shown.prompts, shown.completions, shown.features.tolist(), strict=True)
+        {"prompt": text_of(prompt.asked), "completion": text_of(completion), "features": list(values.values())}
+        for prompt, completion, values in zip(shown.prompts, shown.completions, scores, strict=True)
     ]

@@ -20,7 +20,8 @@ class TargetSampler:
     def __init__(
         self, target: Target, proposal: Proposal | ModelSource | None = None, max_fit_samples: int | None = None
     ) -> None:
-        target.require_fit()
+        if not target.declaration.moment_columns:  # Rows that bring their goals are fitted as they are met.
+            target.require_fit()
         self.target, self.sampler = target, as_sampler(proposal, target.reference)
         self.max_fit_samples = max_fit_samples
         self.diagnostics: Record = {}
@@ -72,11 +73,11 @@ class TargetSampler:
         raise NotImplementedError
 
     def _samples(self, indices: list[int], batch: Scored, summary: Summary) -> list[Sample]:
-        names, columns = self.target.declaration.features, (batch.completions, batch.completion_ids)
+        columns = batch.completions, batch.completion_ids
         samples = [
-            Sample(index, prompt.asked, completion, ids, dict(zip(names, values, strict=True)), prompt.columns)
+            Sample(index, prompt.asked, completion, ids, values, prompt.columns)
             for index, prompt, completion, ids, values in zip(
-                indices, batch.prompts, *columns, batch.features.tolist(), strict=True
+                indices, batch.prompts, *columns, self.target.readable(batch), strict=True
             )
         ]
         for sample in samples:

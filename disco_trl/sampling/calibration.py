@@ -109,8 +109,8 @@ class Calibrator:
 
 def weight_pool(target: Target, batch: Drawn) -> WeightPool | None:
     """Of one prompt's samples; None if none of them passes."""
-    log_weights, names = target.log_weights(batch), target.declaration.features
-    features = {f"moment/{name}": column.numpy() for name, column in zip(names, batch.features.T, strict=True)}
+    log_weights, numbers = target.log_weights(batch), target.numbers(batch)
+    features = {f"moment/{name}": numbers[name].numpy() for name in target.declaration.features if name in numbers}
     return WeightPool(log_weights.numpy(), features) if log_weights.isfinite().any() else None
 
 

@@ -17,7 +17,7 @@ from ..ebm.fitting import FIT_SAMPLES, BudgetError, Fitter, UnreachableError
 from ..ebm.judging import Tally, judge
 from ..ebm.population import Population
 from ..ebm.proposal import Sampler
-from ..ebm.records import Drawn
+from ..ebm.records import Drawn, Marks
 from ..ebm.search import Search, Weigh
 from ..ebm.target import Target
 from ..lm.prompts import Prompt
@@ -50,7 +50,9 @@ class Plan:
         self._fitter = Fitter(target, first, request.max_fit_samples, request.seed + 1)
         rate, tvd = request.acceptance_rate, request.max_tvd
         plain = rate is None and sampler.draws_from(target.reference) and not target.declaration.rewards
-        groups = list(asked.groups) if target.steered else []
+        if target.declaration.moment_columns:
+            target.cover(asked, None, request.max_fit_samples, request.seed)
+        groups = list(asked.groups) if self._tilted else []
         target.lambdas_of(groups)
         if groups and (plain or tvd):
             self._refine(Precision(tvd=tvd if plain else tvd / 2) if tvd else None)
@@ -70,19 +72,27 @@ class Plan:
         self.calibrator = Calibrator(
             self._frozen, sampler, request.calibration_samples or size, rate, tvd, bool(request.max_tvd), request.seed
         )
+        groups = [group for group in groups if fits[group].lambdas]
         if groups and not (plain or rate or tvd):
             found = self._search(groups, sampler, None, self._capped)
             fitted = {group: search.judgement.fit for group, search in found.items()}
             self.corrections = {group: (fit, self._cap(fit, None)) for group, fit in fitted.items() if fit}
 
     @property
+    def _tilted(self) -> bool:
+        return bool(self.target.steered or self.target.declaration.moment_columns)
+
+    @property
     def drawn(self) -> int:
         return self._fitter.drawn + self.calibrator.drawn
 
     def thresholds(self, prompts: list[Prompt]) -> list[Threshold]:
+        if self.target.declaration.moment_columns and not all(map(self.target.is_fitted, prompts)):
+            self.target.cover(prompts)  # A stream has gone on past the rows that were planned for.
+            self._frozen.report = self.target.report
         if not self.shared:
             return self.calibrator.thresholds(prompts)
-        if not self.target.steered:
+        if not self._tilted:
             return [Threshold(0.0, 1.0, 0.0)] * len(prompts)
         index, groups = index_of(map(self.target.group_of, prompts))
         self.target.lambdas_of(groups)
@@ -97,13 +107,11 @@ class Plan:
         chances = _under(self._frozen.log_weights(batch), log_kappas)
         if not self.corrections:
             return chances
-        index, groups = index_of(map(self.target.group_of, batch.prompts))
-        names, rows = self.target.steered, torch.zeros(len(groups), len(self.target.steered) + 1, dtype=torch.float64)
-        for row, group in zip(rows, groups, strict=True):
+        for group, own, rows in self.target.by_group(batch):
             if group in self.corrections:
                 fit, cap = self.corrections[group]
-                row += row.new_tensor([*(fit.lambdas[name] for name in names), cap.log_kappa])
-        return chances + _under((rows[index, :-1] * self.target.values(batch, names)).sum(1), rows[index, -1])
+                chances[rows] += _under(own.tilt(Marks.of(batch, rows), fit.lambdas), cap.log_kappa)
+        return chances
 
     def _refine(self, precision: Precision | None) -> None:
         target, fits = self.target, self.target.report.groups
@@ -134,7 +142,8 @@ class Plan:
         better = {}
         for group, search in searches.items():
             tally, old = search.tally, target.report.groups[group]
-            judged = judge(target, tally, tally.untilted(target), search.share) if weigh else search.judgement
+            own = search.target
+            judged = judge(own, tally, tally.untilted(own), search.share) if weigh else search.judgement
             if judged.fit and (group not in unsure or _agree(old, judged.fit)):
                 found[group] = search
                 if not weigh or judged.fit.moment_error < old.moment_error:
@@ -150,8 +159,8 @@ class Plan:
         return found
 
     def _capped(self, tally: Tally, prompts: list[Prompt]) -> Tensor:
-        target = self._frozen
-        tilts = target.values(tally, target.steered) @ target.lambdas_of([target.group_of(prompts[0])])[0]
+        target = self._frozen.within(prompts[0])
+        tilts = target.tilt(tally, target.report.groups[target.group_of(prompts[0])].lambdas)
         log_kappas = torch.tensor([found.log_kappa for found in self.calibrator.thresholds(prompts)])
         return _under(tally.untilted(target) + tilts, log_kappas[tally.slot])
 

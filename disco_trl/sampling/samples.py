@@ -37,7 +37,7 @@ class Sample:
     prompt: Text
     completion: Text
     completion_ids: list[int]
-    features: dict[str, float]
+    features: dict[str, float | str]
     columns: Fields
 
 
@@ -54,7 +54,7 @@ class Samples:
     prompts: list = field(default_factory=list)
     completions: list = field(default_factory=list)
     completion_ids: list[list[int]] = field(default_factory=list)
-    features: list[dict[str, float]] = field(default_factory=list)
+    features: list[dict[str, float | str]] = field(default_factory=list)
     diagnostics: Record = field(default_factory=dict)
     columns: list[Fields] = field(default_factory=list)
 

@@ -3,10 +3,12 @@
 import math
 import statistics
 import warnings
+from collections import defaultdict
 
 import numpy as np
 
 from ..ebm.declaration import describe
+from ..ebm.labels import indicator
 from ..ebm.records import Drawn
 from ..ebm.tables import Table
 from ..ebm.target import Target
@@ -29,11 +31,17 @@ class Summary:
         self.target, self.rows, self.curves = target, Table(), Table()
         # The draws that could have been kept, and those that passed the rejection, wanted or not.
         self.tried = self.chosen = 0
-        self._count, self._sums = 0, np.zeros((2, len(target.declaration.features)))
+        self._count = 0
+        # Of each feature or indicator, and of its square.
+        self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
     def add(self, sample: Sample) -> None:
-        values = np.array(list(sample.features.values()))
-        self._count, self._sums = self._count + 1, self._sums + [values, values**2]
+        self._count += 1
+        for name, value in sample.features.items():
+            if isinstance(value, str):
+                self._sums[indicator(name, value)] += 1
+            else:
+                self._sums[name] += value, value**2
 
     def describe(self, plan: Plan, prompt: Prompt, threshold: Threshold, batch: Drawn | None) -> Record:
         """A prompt's row, with the estimates that a pool of its draws gives. The TVD includes λ's error."""
@@ -46,7 +54,7 @@ class Summary:
             if not plan.shared:
                 hidden = unseen(target, batch)
                 row["trusted"] = bool(effective_size(target.log_weights(batch), batch.group) >= TRUSTED_ESS)
-        fit = target.report.groups[target.group_of(prompt)] if target.steered else None
+        fit = target.report.groups[target.group_of(prompt)] if target.within(prompt).steered else None
         noise = fit.tvd_error if fit else 0.0
         if plan.shared:
             tvd = threshold.tvd
@@ -84,18 +92,21 @@ class Summary:
     def _moments(self, promised: float | None) -> dict[str, float]:
         if not self._count:
             return {}
-        declared, (means, squares) = self.target.declaration, (self._sums / self._count).tolist()
-        for name, mean, square in zip(declared.features, means, squares, strict=True):
+        declared = self.target.declaration
+        means = {name: (self._sums[name] / self._count).tolist() for name in [*self._sums, *declared.indicators]}
+        for name, (mean, square) in means.items():
             low, high = declared.moments.get(name, (mean, mean))
             miss = max(low - mean, mean - high, 0)
             room = math.sqrt(max(square - mean**2, 0) + miss**2) * ((promised or math.inf) + 4 / math.sqrt(self._count))
+            if name in declared.indicators:  # A small share may well have no sample.
+                room = max(room, 4 * math.sqrt((mean + miss) / self._count))
             if miss > room:
                 warnings.warn(
                     f"{name!r} is {mean:.3g} in these completions, and its goal is {describe(low, high)}. A moment "
                     "holds on average over the prompts that it was fitted on, each with all of its completions.",
                     stacklevel=4,
                 )
-        return {f"moment/{name}": mean for name, mean in zip(declared.features, means, strict=True)}
+        return {f"moment/{name}": mean for name, (mean, _) in means.items()}
 
 
 def curve_rows(prompt: Prompt, pool: WeightPool, seed: int) -> list[Record]:

@@ -2,16 +2,21 @@
 
 from .base import And, Not, Or, Scorer, from_dict, lift
 from .judge import Judge
+from .labels import Bins, Choice, Joint
 from .metric import Metric
 from .models import Classifier, RewardModel
-from .text import Compiles, Length, Regex, ValidJSON
+from .text import Compiles, Finished, Length, Regex, ValidJSON
 from .words import Keywords, Majority
 
 __all__ = [
     "And",
+    "Bins",
+    "Choice",
     "Classifier",
     "Compiles",
+    "Finished",
     "Judge",
+    "Joint",
     "Keywords",
     "Length",
     "Majority",

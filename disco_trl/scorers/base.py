@@ -11,8 +11,8 @@ import numpy as np
 from ..kinds import Fields, Record, ScorerFunction, ScorerSpec, Text
 from .calling import call_scorers, require_binary, text_of
 
-# One number or boolean per sample, or for an async scorer, a promise of those.
-Values = Sequence[float] | Awaitable[Sequence[float]]
+# One number, boolean or label per sample, or for an async scorer, a promise of those.
+Values = Sequence[float | str] | Awaitable[Sequence[float | str]]
 
 _KINDS: dict[str, type["Scorer"]] = {}
 
@@ -37,7 +37,7 @@ class Scorer:
     ) -> Values:
         return [self.score_text(text_of(completion)) for completion in completions]
 
-    def score_text(self, text: str) -> float:
+    def score_text(self, text: str) -> float | str:
         raise NotImplementedError(f"{type(self).__name__} must define score_text or __call__.")
 
     @property
@@ -69,6 +69,30 @@ class Scorer:
         raise TypeError("Combine scorers with &, | and ~. Python's `and`, `or` and `not` would silently drop one.")
 
 
+def built(scorer: ScorerSpec, owner: str) -> ScorerFunction:
+    """A scorer that is part of another, from itself or its plain data."""
+    if isinstance(scorer, Mapping):
+        return from_dict(scorer)
+    if not callable(scorer) or isinstance(scorer, type):
+        raise TypeError(f"{owner} takes a scorer, such as scorers.Length(), not {scorer!r}.")
+    return scorer
+
+
+def call_parts(
+    scorers: Sequence[ScorerFunction],
+    prompts: Sequence[Text],
+    completions: Sequence[Text],
+    completion_ids: Sequence[list[int]],
+    columns: Fields,
+) -> dict[str, np.ndarray]:
+    """Call the scorers that another is made of, with the arguments that it was given."""
+    given = {"prompts": prompts, "completions": list(completions), "completion_ids": completion_ids, **columns}
+    per_sample = {key: value for key, value in given.items() if isinstance(value, list)}
+    extras = {key: value for key, value in given.items() if key not in per_sample}
+    parts = {f"{getattr(part, '__name__', 'operand')}[{i}]": part for i, part in enumerate(scorers)}
+    return call_scorers(parts, per_sample, extras)
+
+
 class _Logic(Scorer):
     def __init__(self, scorers: Sequence[ScorerSpec]) -> None:
         self.scorers = [from_dict(part) if isinstance(part, Mapping) else part for part in scorers]
@@ -82,11 +106,7 @@ class _Logic(Scorer):
         completion_ids: Sequence[list[int]] = (),
         **columns: Any,
     ) -> Values:
-        given = {"prompts": prompts, "completions": list(completions), "completion_ids": completion_ids, **columns}
-        per_sample = {key: value for key, value in given.items() if isinstance(value, list)}
-        extras = {key: value for key, value in given.items() if key not in per_sample}
-        parts = {f"{getattr(part, '__name__', 'operand')}[{i}]": part for i, part in enumerate(self.scorers)}
-        values = call_scorers(parts, per_sample, extras)
+        values = call_parts(self.scorers, prompts, completions, completion_ids, columns)
         for name, column in values.items():
             require_binary(name, column, completions, "an operand of &, | or ~")
         return np.atleast_1d(self._combine(np.stack(list(values.values())) == 1)).tolist()
@@ -127,7 +147,7 @@ class Not(_Logic):
 
 
 class _Lifted(Scorer):
-    def __init__(self, function: Callable[[str], float | Awaitable[float]]) -> None:
+    def __init__(self, function: Callable[[str], float | str | Awaitable[float | str]]) -> None:
         self.function = function
 
     def __call__(
@@ -149,8 +169,8 @@ async def _all_of(values: list[Awaitable]) -> list:
     return await asyncio.gather(*values)
 
 
-def lift(function: Callable[[str], float | Awaitable[float]]) -> Scorer:
-    """Make a scorer of a function, plain or async, from a completion's text to a number or boolean."""
+def lift(function: Callable[[str], float | str | Awaitable[float | str]]) -> Scorer:
+    """Make a scorer of a function, plain or async, from a completion's text to a number, boolean or label."""
     return _Lifted(function)
 
 

@@ -29,7 +29,7 @@ _locating = ContextVar("locating", default=False)
 
 
 class ScorerError(ValueError):
-    """A scorer raised, or returned something other than one finite number per sample."""
+    """A scorer raised, or returned something other than one finite number or label per sample."""
 
 
 def text_of(message: Text) -> str:
@@ -56,7 +56,7 @@ def call_scorers(
         extras: Keywords that are not per sample, such as `trainer_state`.
 
     Returns:
-        Values by name, each `(samples,)`: booleans if the scorer returned those, and otherwise finite float64.
+        Values by name, each `(samples,)`: booleans or labels if the scorer returned those, or finite float64.
     """
     extras = extras or {}
     started = {name: _guarded(name, scorer, columns, extras) for name, scorer in scorers.items()}
@@ -66,7 +66,20 @@ def call_scorers(
     return {name: _checked(name, result, columns["completions"]) for name, result in started.items()}
 
 
+def is_labels(values: np.ndarray) -> bool:
+    return values.dtype == object
+
+
+def require_numbers(name: str, values: np.ndarray, role: str) -> None:
+    if is_labels(values):
+        raise ScorerError(
+            f"Scorer {name!r} returned the label {values[0]!r}, but {role} must be a number. To steer labels, give "
+            f"their shares, as in moments={{{name!r}: {{{values[0]!r}: 1.0}}}}."
+        )
+
+
 def require_binary(name: str, values: np.ndarray, completions: Sequence[Text], role: str) -> None:
+    require_numbers(name, values, role)
     wrong = np.flatnonzero((values != 0) & (values != 1))
     if len(wrong):
         raise ScorerError(
@@ -174,15 +187,19 @@ def _checked(name: str, result: Any, completions: list) -> np.ndarray:
         found = f"{len(values)} values" if isinstance(values, list | tuple) else _short.repr(values)
         raise ScorerError(
             f"Scorer {name!r} returned {found} for {len(completions)} samples, starting with "
-            f"{_sample(0, completions)}. It must return a list with one number or boolean per sample."
+            f"{_sample(0, completions)}. It must return a list with one number, boolean or label per sample."
         )
     values = [value.item() if getattr(value, "shape", None) in ((), (1,)) else value for value in values]
+    labelled = 2 * sum(isinstance(value, str) for value in values) > len(values)
     for index, value in enumerate(values):
-        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        if not (isinstance(value, str) if labelled else isinstance(value, numbers.Real) and math.isfinite(value)):
+            kind = "a label for every sample" if labelled else "a finite number or a boolean"
             raise ScorerError(
                 f"Scorer {name!r} returned {_short.repr(value)} for {_sample(index, completions)}. It must return "
-                "a finite number or a boolean: dropping the sample or scoring it 0 would change the target."
+                f"{kind}: dropping the sample or scoring it 0 would change the target."
             )
+    if labelled:
+        return np.array(list(map(str, values)), dtype=object)
     return np.array(values, dtype=bool if all(isinstance(value, bool) for value in values) else np.float64)
 
 

@@ -144,11 +144,11 @@ class _SequenceModel(Scorer):
 
 
 class Classifier(_SequenceModel):
-    """The probability that a text classifier gives one label, or whether it reaches a threshold.
+    """A text classifier's likeliest label. Or the probability of one label, or whether that reaches a threshold.
 
     Args:
         model: A name, a folder or a sequence-classification model.
-        label: The label's name, in any letter case.
+        label: The label's name, in any letter case. None makes this a label feature.
         threshold: If given, return whether the probability is at least this.
         with_prompt: Classify the prompt followed by the completion.
         logit: Return the label's raw logit, as PPO's sentiment examples do.
@@ -165,7 +165,7 @@ class Classifier(_SequenceModel):
     def __init__(
         self,
         model: Any,
-        label: str,
+        label: str | None = None,
         threshold: float | None = None,
         with_prompt: bool = False,
         logit: bool = False,
@@ -179,6 +179,12 @@ class Classifier(_SequenceModel):
     ) -> None:
         super().__init__(model, tokenizer, revision, dtype, quantization_config, device, token)
         self.label, self.threshold, self.with_prompt, self.logit = label, threshold, with_prompt, logit
+        names = self._network.config.id2label
+        self.labels = [names[index] for index in sorted(names, key=int)] if label is None else None
+        if self.labels is not None:
+            if threshold is not None or logit or len(names) < 2:
+                raise ValueError(f"A threshold, a logit or a lone output needs a label. Choose one of {self.labels}.")
+            return
         labels = {name.casefold(): int(index) for index, name in self._network.config.id2label.items()}
         if str(label).casefold() not in labels:
             raise ValueError(f"The classifier has no label {label!r}. {suggestion(str(label).casefold(), labels)}")
@@ -189,6 +195,8 @@ class Classifier(_SequenceModel):
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
         texts = _joined(prompts, completions, columns) if self.with_prompt else list(map(text_of, completions))
         values = self._logits(texts, columns)
+        if self.labels is not None:
+            return [self.labels[index] for index in values.argmax(1).tolist()]
         if not self.logit:
             independent = values.shape[1] == 1 or self._network.config.problem_type == "multi_label_classification"
             values = values.sigmoid() if independent else values.softmax(-1)

@@ -66,6 +66,21 @@ class Length(Scorer):
         return [(self.minimum or 0) <= n and (self.maximum is None or n <= self.maximum) for n in lengths]
 
 
+class Finished(Scorer):
+    """Whether the model ended the completion itself, before the length cap cut it off."""
+
+    kind = "finished"
+
+    def __call__(
+        self,
+        prompts: Sequence[Text] = (),
+        completions: Sequence[Text] = (),
+        completion_ids: Sequence[list[int]] = (),
+        **columns: Any,
+    ) -> Values:
+        return list(columns.get("completion_finished") or [True] * len(completions))
+
+
 class Compiles(Scorer):
     """Whether the completion parses and compiles as Python. It is never run. Blank text does not count as code.
 

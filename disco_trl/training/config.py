@@ -32,12 +32,17 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
 
     _VALID_DICT_FIELDS = [
         *BaseConfig._VALID_DICT_FIELDS,
-        *("features", "moments", "model_init_kwargs", "chat_template_kwargs"),
+        *("features", "moments", "moment_columns", "model_init_kwargs", "chat_template_kwargs"),
     ]
 
     features: dict | str | None = option(None, "Scorers by name. A feature without a moment is only logged.")
     moments: dict | str | None = option(
-        None, "Each feature's goal: a mean, or (low, high) with None for an open side. Or a corpus to match."
+        None,
+        "Each feature's goal: a mean, or (low, high) with None for an open side. For a feature that returns labels, "
+        "such a share for each label, or 'uniform'. Or a corpus to match.",
+    )
+    moment_columns: dict | str | None = option(
+        None, "Per feature, the column that holds each row's own goal, or a list of one column for each label."
     )
     constraints: list[str] | None = option(None, "Binary features, by name or as scorers, that must always be 1.")
     moments_by: str | None = option(None, "'prompt' or a column: moments hold in each group, not just on average.")

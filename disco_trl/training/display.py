@@ -1,6 +1,5 @@
 """Show a few samples on the console and in trackers that take tables."""
 
-import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -16,9 +15,9 @@ def show_samples(args: GDCConfig, target: Target, batch: Scored, step: int) -> N
         return
     shown = batch.spaced(args.num_completions_to_print)
     names = ["prompt", "completion", *target.declaration.features, *target.declaration.rewards]
-    values = torch.cat([shown.features, shown.rewards], 1).tolist()
+    values = [[*own.values(), *paid] for own, paid in zip(target.readable(shown), shown.rewards.tolist(), strict=True)]
     rows = [
-        [text_of(prompt.asked), text_of(completion), *(f"{value:.3g}" for value in scores)]
+        [text_of(prompt.asked), text_of(completion), *(v if isinstance(v, str) else f"{v:.3g}" for v in scores)]
         for prompt, completion, scores in zip(shown.prompts, shown.completions, values, strict=True)
     ]
     table = Table(title=f"Step {step}")

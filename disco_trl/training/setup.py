@@ -181,6 +181,7 @@ def build_target(
         reference,
         features=args.features,
         moments=args.moments,
+        moment_columns=args.moment_columns,
         constraints=args.constraints,
         moments_by=args.moments_by,
         reward_funcs={**rewards, **added},
@@ -193,7 +194,8 @@ def build_target(
 
 
 def choose_divergence(args: GDCConfig, target: Target) -> Divergence:
-    pointwise = args.constraints or any(low == 1 or high == 0 for low, high in target.bounds.T)
+    pointwise = args.constraints or target.constrained or args.moment_columns
+    pointwise = pointwise or any(low == 1 or high == 0 for low, high in target.bounds.T)
     if args.constraint_rate and not pointwise:
         raise ValueError("constraint_rate is set, but there are no constraints.")
     if args.divergence is not None:

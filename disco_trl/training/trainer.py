@@ -95,7 +95,8 @@ class DistributionalTrainer(PersistentTrainer):
         if not isinstance(args, GDCConfig):
             loop = " Loop-style scripts import from disco_trl.ppo_loop." if hasattr(args, "ppo_epochs") else ""
             raise TypeError(f"The first argument is a GDCConfig, not {type(args).__name__}.{loop}")
-        if not (args.moments or args.constraints or reward_funcs is not None or reward_model is not None):
+        goals = args.moments or args.moment_columns
+        if not (goals or args.constraints or reward_funcs is not None or reward_model is not None):
             raise ValueError("Nothing is declared, so the target is the model. Give moments, constraints or a reward.")
         if args.use_vllm and (proposal is not None or args.proposal != "policy"):
             raise ValueError("use_vllm makes vLLM the proposal, so it cannot be combined with another.")
@@ -189,7 +190,7 @@ class DistributionalTrainer(PersistentTrainer):
     ) -> tuple[list[dict[str, list[Prompt]]], None]:
         """The updater accumulates over its own chunks, so the last micro-batch carries the whole step's prompts."""
         prompts = self.schedule.at(self.state.global_step)
-        if self.target.steered and {*map(self.target.group_of, prompts)} - self.target.report.groups.keys():
+        if (self.target.steered or self.args.moment_columns) and not all(map(self.target.is_fitted, set(prompts))):
             self._fit(list(dict.fromkeys(prompts)))  # A stream has reached a new group.
         return [*[{}] * (num_batches - 1), {"prompts": prompts}], None
 
@@ -285,7 +286,7 @@ class DistributionalTrainer(PersistentTrainer):
     def _fit(self, prompts: Prompts | Population | None, adapt: Callable[[Drawn], Sampler] | None = None) -> None:
         """Fit the groups that have no λ yet. A rough λ is enough for those that training will refit."""
         args, target = self.args, self.target
-        if not target.report.groups or args.moments_by is not None:
+        if not target.report.groups or target.grouped:
             fitter = Fitter(target, args.fit_samples or FIT_SAMPLES, args.max_fit_samples, args.seed)
             served = self._engine_has_base and not self.state.global_step  # Until training moves it.
             pool = fitter.fit(prompts, self._policy_sampler() if served else self._fit_sampler, adapt)
@@ -307,7 +308,7 @@ class DistributionalTrainer(PersistentTrainer):
         if self._resumed:
             return
         needs_z = self.divergence != "reverse_kl"
-        if not (needs_z or target.declaration.moments):
+        if not (needs_z or target.declaration.has_goals):
             return
         warm_start = WarmStart(
             self.policy, target, learner.critic, self.updater, learner.weights, self.optimizer, args.max_grad_norm

@@ -89,5 +89,5 @@ class Refit(Stateful):
         column, labels = self.target.declaration.moments_by or "", kept["labels"]
         distinct = {(key, group): Prompt(tuple(key.encode()), group, {column: group}) for key, group in set(labels)}
         prompts, ones = [distinct[label] for label in labels], torch.ones(len(labels), dtype=torch.long)
-        scores = kept["features"], kept["rewards"]
+        scores: tuple[Tensor, Tensor, list] = kept["features"], kept["rewards"], [{}] * len(labels)
         return Drawn(prompts, ones[:, None], ones, [""] * len(labels), *scores, kept["log_q"], kept["log_a"])
