@@ -146,7 +146,7 @@ def test_a_prompt_where_nothing_passes_is_resampled_and_reported():
     [
         ({"features": HAS, "moments": {"aa": 0.5}}, "Did you mean 'a'"),
         ({"features": HAS, "moments": {"a": (0.6, 0.4)}}, "at least 0.6 and at most 0.4"),
-        ({"features": HAS, "moments": {"a": "50%"}}, "a number or"),
+        ({"features": HAS, "moments": {"a": "half"}}, "a number or"),
         ({"features": HAS, "moments": {"a": math.nan}}, "a number or"),
         ({"features": HAS, "moments": {"a": 0.5}, "constraints": "a"}, "is a constraint"),
         ({"features": {"a": scorers.Compiles}}, "Pass an instance"),
