@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.integrations import TensorBoardCallback
 
 from disco_trl import ppo, ppo_loop
+from disco_trl.lm.model import LanguageModel
 from disco_trl.ppo_loop import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 
 PURE = {"do_sample": True, "top_k": 0.0, "top_p": 1.0, "min_length": -1, "pad_token_id": EOS, "max_new_tokens": 3}
@@ -266,6 +267,23 @@ def test_a_response_that_lost_its_start_is_named_and_logged(caplog):
     with pytest.raises(ValueError, match="lacks the first 4 tokens"):
         trainer.step([QUERY], [output[0, -8:]], [1.0])
     assert "lacks the first" in caplog.text
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_responses_are_scored_again_only_if_the_script_changed_the_model(changed, monkeypatch):
+    found, scored, score = [], [], LanguageModel.score
+    monkeypatch.setattr(LanguageModel, "score", lambda lm, *batch: scored.append(len(batch[0])) or score(lm, *batch))
+    for elsewhere in (False, True):
+        trainers = [loop(peft_config=LoraConfig(fan_in_fan_out=True), batch_size=32) for _ in range(2)]
+        trainer, queries = trainers[0], [QUERY] * 32
+        responses = trainers[elsewhere].generate(queries, lambda: 2, return_prompt=False, **PURE)
+        trainer.model.pretrained_model.transformer.ln_f.weight.data *= 1 + changed
+        trainer.optimizer = torch.optim.SGD(trainer.optimizer.param_groups[0]["params"], 1.0)
+        scored.clear()
+        trainer.step(queries, responses, np.arange(32) % 5)
+        assert (32 in scored) == (changed or elsewhere)
+        found.append(weights(trainer))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
 
 
 def test_masked_tokens_count_for_nothing():

@@ -12,6 +12,7 @@ from ..critics.survey import Survey, TwistValues, survey, twisted
 from ..ebm.proposal import Sampler
 from ..ebm.records import Completions, Scored, total
 from ..ebm.target import Target
+from ..lm.decoding import Decoded
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..lm.weights import Snapshot
@@ -80,16 +81,19 @@ class Collector(Stateful):
         batch = samples.batch
         return replace(samples, sampling_gap=float((total(batch.log_q) - total(batch.log_pi)).abs().mean()))
 
-    def adopt(self, scored: Scored, chosen: Tensor) -> Samples:
-        """This process's share of samples that the policy drew elsewhere. Only the `chosen` tokens count."""
+    def adopt(self, scored: Scored, chosen: Tensor, drawn: Decoded | None = None) -> Samples:
+        """This process's share of samples that the policy drew elsewhere. Only the `chosen` tokens count.
+
+        `drawn` is what the decoder found for them under these same weights, if that is known.
+        """
 
         def work() -> _Share:
-            log_pi = self.policy.score(*scored.sequences)
+            log_pi = self.policy.score(*scored.sequences) if drawn is None else drawn.log_probs
             batch, values, own = self._read(scored, survey(self.target.reference, scored), log_pi, log_pi)
             return (
                 replace(batch, log_q=log_pi * chosen, log_pi=log_pi * chosen, log_a=batch.log_a * chosen),
                 values,
-                own,
+                own if drawn is None or drawn.slopes is None else replace(own, slopes=drawn.slopes),
             )
 
         return self._gather(work)

@@ -22,7 +22,7 @@ _FLOAT32_ERROR = 2e-3
 # A spot check scores this many samples. It is made at calls 1, 2, 4 and 8, and then at every 16th.
 _ROWS, _EVERY = 4, 16
 # The order in which shortcuts come under suspicion.
-_SUSPECTS = ("static", "merge", "branch", "spread", "share", "head", "cache")
+_SUSPECTS = ("static", "merge", "branch", "spread", "fuse", "share", "head", "cache")
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from .decoding import Decoded
 from .heads import ModuleHead
 from .model import LanguageModel
 from .network import Network, Shortcuts, ShortcutWarning
+from .weights import fusable
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
         if chosen.head and probe.noise:
             probe.compare_with(chosen)  # The model's own logits are the coarsest part of its pass.
         attempt(probe.scoring_error, share=True)
+        if fusable(network.model):
+            attempt(probe.scoring_error, fuse=True)
     attempt(probe.decoding_error, cache=True)
     masks = chosen.cache and chosen.share and network.reach and not network.is_encoder_decoder
     if masks:

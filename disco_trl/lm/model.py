@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from hashlib import blake2b
 from typing import Any
 
@@ -24,7 +24,7 @@ from .prompts import Ids, PromptEncoder, Reading, encoder_of
 from .scoring import Chunk, chunk_states, plan_chunks
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
-from .weights import MergedAdapters, OtherAdapter, Snapshot, spread_over_cores
+from .weights import MergedAdapters, OtherAdapter, Snapshot, fused, spread_over_cores
 from .world import World
 
 
@@ -280,7 +280,8 @@ class LanguageModel:
         for module in model.modules():
             module.training = vars(module).get("gradient_checkpointing") is True
         try:
-            yield
+            with self._fused():
+                yield
         finally:
             model.eval()
             self.head.release()
@@ -292,6 +293,7 @@ class LanguageModel:
         with ExitStack() as stack:
             if self.weights is not None:
                 stack.enter_context(self.weights.applied())
+            stack.enter_context(self._fused())
             stack.enter_context(self._autocast())
             # Inside a caller's own autocast, casts of other weights would outlive their swap.
             torch.clear_autocast_cache()
@@ -303,6 +305,9 @@ class LanguageModel:
         if self.agreement and (left := self.shortcuts.without(self.agreement.dropped)) != self.shortcuts:
             self._static.release()
             self.use(left)
+
+    def _fused(self) -> AbstractContextManager:
+        return fused(self.network.model) if self.shortcuts.fuse else nullcontext()
 
     def _autocast(self) -> torch.autocast:
         dtype = self.shortcuts.autocast

@@ -33,6 +33,7 @@ class Shortcuts:
         cache: Decode with the model's cache.
         branch: Decode the samples of a long prompt against one copy of its cache.
         merge: Decode with LoRA merged into float32 copies of its layers, and with a CPU's 4-bit layers unpacked.
+        fuse: Compute GELU, and add LoRA's part, in one kernel each.
         spread: Share each of the decoder's products among a CPU's cores.
         static: Decode with a fixed cache, replayed as a CUDA graph on a GPU.
         autocast: The reduced precision to compute in.
@@ -43,6 +44,7 @@ class Shortcuts:
     cache: bool = False
     branch: bool = False
     merge: bool = False
+    fuse: bool = False
     spread: bool = False
     static: bool = False
     autocast: torch.dtype | None = None

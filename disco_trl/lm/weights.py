@@ -10,6 +10,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from .products import linear
@@ -86,8 +87,8 @@ class MergedAdapters:
         forwards = {}
         for layer in self.layers(dtype):
             base = layer.base_layer
-            if "forward" in vars(layer):  # Bypassed by a snapshot, or hooked by Accelerate.
-                continue
+            if "forward" in vars(layer) and getattr(layer.forward, "func", None) is not _lora:
+                continue  # Bypassed by a snapshot, or hooked by Accelerate.
             weight = _matrix(base)
             if not _is_float32(layer, dtype):
                 forwards[base] = partial(_unpacked, weight=weight.to(dtype or base.compute_dtype), bias=base.bias)
@@ -113,6 +114,34 @@ def _is_float32(layer: Any, autocast: torch.dtype | None) -> bool:
 
 def _unpacked(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear(inputs.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)).to(inputs.dtype)
+
+
+def fusable(model: nn.Module) -> dict[nn.Module, Callable]:
+    """The layers that make several passes over their widest tensor where one would do, each with a better `forward`."""
+    forwards: dict[nn.Module, Callable] = {
+        module: partial(nn.functional.gelu, approximate="tanh")
+        for module in model.modules()
+        if type(module) is NewGELUActivation
+    }
+    for layer in _plain_lora(model):
+        if type(layer).__name__ in ("Linear", "Linear4bit"):
+            forwards[layer] = partial(_lora, layer, _factors(layer))
+    return {module: forward for module, forward in forwards.items() if "forward" not in vars(module)}
+
+
+def fused(model: nn.Module) -> AbstractContextManager:
+    return _forwards(fusable(model))
+
+
+def _lora(layer: Any, factors: list[tuple[nn.Linear, nn.Linear, float]], inputs: Tensor) -> Tensor:
+    mixed = any(a.weight.dtype != inputs.dtype for a, *_ in factors)
+    if inputs.dim() < 2 or (mixed and not torch.is_autocast_enabled(inputs.device.type)):
+        return type(layer).forward(layer, inputs)
+    outputs = layer.base_layer(inputs)
+    rows, sums = inputs.flatten(0, -2), outputs.flatten(0, -2)
+    for a, b, scaling in factors:
+        sums = torch.addmm(sums, a(rows) * scaling, b.weight.T)
+    return sums.to(outputs.dtype).view(outputs.shape)
 
 
 def spread_over_cores(model: nn.Module) -> AbstractContextManager:

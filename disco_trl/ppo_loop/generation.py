@@ -13,6 +13,7 @@ from ..kinds import Fields, Record
 from ..lm.kinds import Model
 from ..lm.model import LanguageModel, unpadded
 from ..lm.prompts import Ids
+from .decodings import Decodings
 from .models import unwrapped
 
 # Each setting that changes the distribution, and the test for a value that does not.
@@ -81,16 +82,24 @@ class Settings:
         return length
 
 
-def respond(lm: LanguageModel, queries: list[Ids], lengths: list[int], settings: Settings, rank: int) -> list[Ids]:
-    """One response per query, ending at its stop token or its length."""
+def respond(
+    lm: LanguageModel,
+    queries: list[Ids],
+    lengths: list[int],
+    settings: Settings,
+    rank: int,
+    kept: Decodings | None = None,
+) -> list[Ids]:
+    """One response per query, ending at its stop token or its length. `kept` gets what our own decoder found."""
     lm = lm.variant(temperature=settings.temperature, stop_ids=settings.stop_ids, max_new_tokens=max(lengths))
     lm.encode({"input_ids": query, "prompt": ""} for query in queries)  # Refuses what the context cannot hold.
     if settings.biased:
-        responses = _with_transformers(lm, queries, settings)
-    else:
-        drawn = lm.sample(queries, lm.uniforms(len(queries), int(torch.randint(2**31, ())), rank))
-        responses = unpadded(drawn.ids, drawn.lengths)
-    return [response[:length] for response, length in zip(responses, lengths, strict=True)]
+        return [ids[:length] for ids, length in zip(_with_transformers(lm, queries, settings), lengths, strict=True)]
+    drawn = lm.sample(queries, lm.uniforms(len(queries), int(torch.randint(2**31, ())), rank), kept is not None)
+    responses = unpadded(drawn.ids, drawn.lengths.minimum(torch.tensor(lengths)))
+    if kept is not None:
+        kept.add(queries, responses, drawn)
+    return responses
 
 
 def _with_transformers(lm: LanguageModel, queries: list[Ids], settings: Settings) -> list[Ids]:

@@ -39,6 +39,7 @@ from ..training.publishing import setting
 from ..training.setup import make_trainable, policy_and_reference, precision_of, world_of
 from ..training.sharding import is_sharded
 from .config import PPOConfig
+from .decodings import Decodings
 from .generation import Settings, respond
 from .models import unwrapped
 from .responses import Generated, Ledger, as_ids, refuse
@@ -107,7 +108,7 @@ class PPOTrainer:
         chunk = config.mini_batch_size or config.batch_size
         self._updater = Updater(self._policy, self.accelerator, chunk, config.cliprange, wrapped)
         self._ledger, self._scaler, self.kl_ctl = Ledger(self._policy), ScoreScaler(config), KLController(config)
-        self._longest = 1
+        self._longest, self._decodings = 1, Decodings(config.batch_size)
 
         self.is_encoder_decoder = config.is_encoder_decoder = self._policy.network.is_encoder_decoder
         self.is_peft_model = config.is_peft_model = hasattr(network, "peft_config")
@@ -156,8 +157,9 @@ class PPOTrainer:
         leads = [(self._policy.network.decoder_start,)] * len(queries) if self.is_encoder_decoder else queries
         outputs = []
         for lm in [self._policy, *[self._reference] * generate_ref_response]:
+            kept = self._decodings if lm is self._policy else None
             with self._world.whole():
-                responses = respond(lm, contexts, lengths, settings, self._world.rank)
+                responses = respond(lm, contexts, lengths, settings, self._world.rank, kept)
             if lm is self._policy:
                 self._ledger.generated.extend(
                     map(Generated, queries, contexts, leads, responses, [settings] * len(leads))
@@ -185,7 +187,12 @@ class PPOTrainer:
         batch = replace(batch, rewards=self._scaler(batch.rewards, rewards))
         self._target.beta = beta = self.kl_ctl.value
 
-        samples, clock = self._learner.collector.adopt(batch, mask), Clock(self.current_step, config.total_ppo_epochs)
+        with self._world.whole():
+            drawn = self._decodings.take(self._policy, batch)
+        samples, clock = (
+            self._learner.collector.adopt(batch, mask, drawn),
+            Clock(self.current_step, config.total_ppo_epochs),
+        )
         figures: dict[str, float] = {}
         with self._learner.step(samples, clock, self.optimizer, figures.update) as update:
             assert update is not None  # This front has no guard, so nothing is rolled back.
