@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from . import scorers
     from .ebm.fitting import BudgetError, UnreachableError
+    from .ebm.prompted import Prompted
     from .ebm.proposal import Proposal
     from .ebm.tables import Table
     from .ebm.target import Target
     from .measuring.audit import audit
     from .measuring.descriptive import descriptive_gap, measure_moments
     from .sampling.qrs import QRS
+    from .sampling.smc import SMC
     from .served import Served
     from .training.config import GDCConfig
     from .training.trainer import DistributionalTrainer
@@ -20,9 +22,11 @@ if TYPE_CHECKING:
 __version__ = version("disco-trl")
 __all__ = [
     "QRS",
+    "SMC",
     "BudgetError",
     "DistributionalTrainer",
     "GDCConfig",
+    "Prompted",
     "Proposal",
     "Served",
     "Table",
@@ -39,8 +43,10 @@ _HOMES = {
     "BudgetError": "ebm.fitting",
     "DistributionalTrainer": "training.trainer",
     "GDCConfig": "training.config",
+    "Prompted": "ebm.prompted",
     "Proposal": "ebm.proposal",
     "QRS": "sampling.qrs",
+    "SMC": "sampling.smc",
     "Served": "served",
     "Table": "ebm.tables",
     "Target": "ebm.target",

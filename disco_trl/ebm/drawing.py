@@ -7,6 +7,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..lm.prompts import Prompt
+from ..lm.steering import Steered
 from ..maths.groups import index_of, members
 from .proposal import Sampler
 from .records import Completions, Drawn
@@ -37,7 +38,9 @@ def draw(target: "Target", prompts: list[Prompt], sampler: Sampler, *seed: objec
         decoded = sampler.sample(prompts[rows], uniforms[rows])
         batch = target.with_scores(Completions(prompts[rows], decoded.ids, decoded.lengths))
         log_a = decoded.log_probs
-        if not sampler.draws_from(reference):
+        if isinstance(decoded, Steered) and sampler.lm is reference:
+            log_a = decoded.log_model
+        elif not sampler.draws_from(reference):
             weighed, log_a = target.passes(batch) | measuring, torch.zeros(batch.ids.shape)
             log_a[weighed] = reference.score(*batch[weighed].sequences)
         return Drawn(**batch.columns(), log_q=decoded.log_probs, log_a=log_a)

@@ -1,5 +1,6 @@
 """Draw pools until λ is known well enough, or say why it cannot be."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..kinds import Prompts
@@ -20,6 +22,7 @@ from .population import Population
 from .proposal import Sampler
 from .records import Drawn
 from .search import Aim, Search, Weigh
+from .steered import masked, ready
 
 if TYPE_CHECKING:
     from .target import Target
@@ -71,10 +74,12 @@ class Fitter:
         `adapt` turns a thin pool into a better proposal for the next stage. A rough fit returns its last pool.
         """
         target, before = self.target, self.target.report
-        groups = Population.of(target, prompts, self.seed).groups
+        population = Population.of(target, prompts, self.seed)
+        groups = population.groups
         missing, self._batches = {group: own for group, own in groups.items() if not target.is_fitted(own.first)}, []
         try:
             if missing:
+                sampler = ready(sampler, target, population, self.seed)
                 self._warn(self._fit(missing, sampler, adapt), refits=adapt is not None)
         except BaseException:
             target.report = before
@@ -92,6 +97,7 @@ class Fitter:
         """Pools whose fits have each group's precision, or a `BudgetError`. The target is left as it is."""
         if not groups:
             return {}
+        sampler = ready(sampler, self.target, next(iter(groups.values())), self.seed)
         searches, from_base = self._start(groups, weigh), sampler.draws_from(self.target.reference) and not weigh
         budget = self._budget(searches)
         with _progress(sampler) as bar:
@@ -143,7 +149,7 @@ class Fitter:
                 fits = {group: s.judgement.fit for group, s in searches.items() if s.judgement.fit}
                 target.report = target.report.with_groups(fits)
                 if adapt and not unsure and stage < _STAGES and len(fits) == len(groups) and _rare(searches):
-                    sampler, stage = adapt(Drawn.join(self._batches)), stage + 1
+                    sampler, stage = masked(adapt(Drawn.join(self._batches)), target), stage + 1
                     searches, self._batches = self._start(groups), []
         _refuse(searches)
         return searches
@@ -198,6 +204,22 @@ class Fitter:
         if any(search.target.steered for search in searches.values()) and least < GOOD_ESS and not refits:
             message = f"λ rests on {least:.1f} effective samples, too few to trust."
             warnings.warn(f"{message} Raise max_samples, or pass a proposal nearer to the target.", stacklevel=4)
+
+
+def provisional(target: "Target", pool: Drawn) -> tuple["Target", Tensor]:
+    """The target, or if it has no λ yet, a copy with a rough one from this pool; and the pool's log-weights for it.
+
+    They are `-inf` in a group of which nothing has passed.
+    """
+    if not all(map(target.is_fitted, set(pool.prompts))) and target.declaration.has_goals:
+        fits = {group: found.fit for group, found in Fitter(target).judge(pool).items() if found.fit}
+        target = copy.copy(target)
+        target.report = target.report.with_groups(fits)
+    known = torch.tensor([not target.declaration.has_goals or target.is_fitted(prompt) for prompt in pool.prompts])
+    log_weights = torch.full((len(pool),), -math.inf, dtype=torch.float64)
+    if known.any():
+        log_weights[known] = target.log_weights(pool[known])
+    return target, log_weights
 
 
 @dataclass

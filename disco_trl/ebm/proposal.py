@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 
@@ -12,8 +12,12 @@ from ..lm.decoding import Decoded
 from ..lm.kinds import ModelSource
 from ..lm.loading import load_like, load_tokenizer
 from ..lm.model import LanguageModel
-from ..lm.prompts import Prompt
+from ..lm.prompts import Ids, Prompt
 from ..scorers.calling import text_of
+
+if TYPE_CHECKING:
+    from .population import Population
+    from .target import Target
 from ..served import NO_WEIGHTS
 
 
@@ -46,6 +50,30 @@ class Proposal:
         ]
 
 
+class Recipe:
+    """A proposal that learns from the target before it draws. Used again for that target, it keeps what it learnt.
+
+    Attributes:
+        drawn: The samples that learning has taken.
+    """
+
+    drawn = 0
+    _learnt: "tuple[Target, Sampler] | None" = None
+
+    def sampler(self, target: "Target", prompts: "Population", seed: int) -> "Sampler":
+        if target.reference.served:
+            raise ValueError(f"{type(self).__name__} steers token by token, which a Served model does not allow.")
+        if self._learnt is None or self._learnt[0] is not target:
+            self._learnt = target, self.learn(target, prompts, seed)
+        return self._learnt[1]
+
+    def learn(self, target: "Target", prompts: "Population", seed: int) -> "Sampler":
+        raise NotImplementedError
+
+
+AnyProposal: TypeAlias = "Proposal | Recipe | Sampler | ModelSource | None"
+
+
 @dataclass(frozen=True)
 class Sampler:
     """A proposal that is ready to draw."""
@@ -54,14 +82,12 @@ class Sampler:
     rewrite: Callable[[Text], Text] | None = None
 
     def sample(self, prompts: list[Prompt], uniforms: Tensor, slopes: bool = False) -> Decoded:
+        ids = [prompt.ids for prompt in prompts]
         if self.rewrite is not None:
             distinct = {prompt.key: prompt for prompt in prompts}
-            rewritten = self.lm.encode(
-                {**prompt.columns, "prompt": self.rewrite(prompt.content)} for prompt in distinct.values()
-            )
-            by_key = dict(zip(distinct, rewritten, strict=True))
-            prompts = [by_key[prompt.key] for prompt in prompts]
-        return self.lm.sample([prompt.ids for prompt in prompts], uniforms, slopes)
+            by_key = {key: rewritten(self.lm, prompt, self.rewrite) for key, prompt in distinct.items()}
+            ids = [by_key[prompt.key] for prompt in prompts]
+        return self.lm.sample(ids, uniforms, slopes)
 
     def refresh(self) -> None:
         """Called before each training step, for a proposal that keeps its own copy of the policy."""
@@ -74,10 +100,27 @@ class Sampler:
         return self.lm is lm and self.rewrite is None
 
 
-def as_sampler(proposal: Sampler | Proposal | ModelSource | None, reference: LanguageModel) -> Sampler:
-    """Accept None for the reference, a `Proposal`, or a model or its name."""
+@dataclass(frozen=True, kw_only=True)
+class PendingSampler(Sampler):
+    """Holds a recipe until the prompts are known. `steered.ready` then replaces it."""
+
+    recipe: Recipe
+
+    def draws_from(self, lm: LanguageModel) -> bool:
+        return False
+
+
+def rewritten(lm: LanguageModel, prompt: Prompt, rewrite: Callable[[Text], Text]) -> Ids:
+    row = {**prompt.columns, "prompt": rewrite(prompt.content)}
+    return lm.encode([row])[0].ids
+
+
+def as_sampler(proposal: AnyProposal, reference: LanguageModel) -> Sampler:
+    """Accept None for the reference, a `Proposal`, a recipe, or a model or its name."""
     if isinstance(proposal, Sampler):
         return proposal
+    if isinstance(proposal, Recipe):
+        return PendingSampler(reference, recipe=proposal)
     if reference.served and proposal is not None:
         raise ValueError(NO_WEIGHTS)
     if not isinstance(proposal, Proposal):

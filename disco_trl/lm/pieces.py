@@ -25,6 +25,12 @@ class Pieces:
     def text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
+    def texts(self, rows: list[list[int]]) -> list[str]:
+        """`text` of many rows, which a fast tokenizer decodes in one call."""
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
+            return backend.decode_batch(rows, skip_special_tokens=False)
+        return list(map(self.text, rows))
+
     @cached_property
     def _anchor(self) -> tuple[tuple[int, ...], str]:
         """Not the prompt's own end: byte fallback blanks a whole run of bytes if a later one is invalid."""
@@ -35,6 +41,11 @@ class Pieces:
         """What these ids add to a text."""
         anchor, start = self._anchor
         return self.text([*anchor, *ids])[len(start) :]
+
+    def continuations(self, tokens: Sequence[int]) -> list[str]:
+        """What each of these tokens alone adds to a text."""
+        anchor, start = self._anchor
+        return [text[len(start) :] for text in self.texts([[*anchor, token] for token in tokens])]
 
     def continuation_ids(self, text: str) -> tuple[int, ...]:
         """The ids that add this to a text. Where none have its first space, or lack it, the tokenizer's own."""

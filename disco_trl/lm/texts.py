@@ -29,8 +29,8 @@ class Texts:
         known = [token for token in ids if token < self.size or token in self.added]
         if self.lm.reading.format_1:
             return format_1.text(self.lm, known)
-        kept = [token for token in dropwhile(self._lead.__contains__, known) if token not in self.dropped]
-        if not self._continues(prompt):
+        kept = [token for token in dropwhile(self.lead.__contains__, known) if token not in self.dropped]
+        if not self.continues(prompt):
             return self.pieces.text(kept)
         text = self.pieces.continuation([*prompt.unfinished, *kept])
         return prompt.opening + (text.removeprefix(" ") if prompt.spaced else text)
@@ -54,17 +54,17 @@ class Texts:
         return completion_ids(lm, ids, truncate, completion)
 
     def _written(self, prompt: Prompt, text: str) -> Ids:
-        if not self._continues(prompt):
-            return self._lead + self.pieces.ids(text)
+        if not self.continues(prompt):
+            return self.lead + self.pieces.ids(text)
         rest = text.removeprefix(prompt.opening)
         return self.pieces.continuation_ids(" " + rest if prompt.spaced and rest else rest)
 
-    def _continues(self, prompt: Prompt) -> bool:
+    def continues(self, prompt: Prompt) -> bool:
         """A decoder starts a text of its own, and so does a causal model that has read none."""
         return bool(prompt.opening) or not (self.lm.network.is_encoder_decoder or self.blank.issuperset(prompt.ids))
 
     @cached_property
-    def _lead(self) -> Ids:
+    def lead(self) -> Ids:
         """What a decoder such as BART's writes before every text."""
         network, tokenizer = self.lm.network, self.lm.tokenizer
         if not network.is_encoder_decoder:

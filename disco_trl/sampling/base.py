@@ -1,15 +1,18 @@
 """What every way of sampling from a target shares."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
-from ..ebm.proposal import Proposal, as_sampler
+from ..ebm.population import STREAM_ROWS, Population, count_of
+from ..ebm.proposal import AnyProposal, as_sampler
 from ..ebm.records import Scored
+from ..ebm.steered import ready
 from ..ebm.target import Target
 from ..kinds import Prompts, Record
-from ..lm.kinds import ModelSource
+from ..lm.prompts import Prompt, as_rows
 from .samples import Request, Sample, Samples
 from .summary import Summary
 
@@ -17,9 +20,7 @@ from .summary import Summary
 class TargetSampler:
     """A subclass defines `_stream`."""
 
-    def __init__(
-        self, target: Target, proposal: Proposal | ModelSource | None = None, max_fit_samples: int | None = None
-    ) -> None:
+    def __init__(self, target: Target, proposal: AnyProposal = None, max_fit_samples: int | None = None) -> None:
         if not target.declaration.moment_columns:  # Rows that bring their goals are fitted as they are met.
             target.require_fit()
         self.target, self.sampler = target, as_sampler(proposal, target.reference)
@@ -71,6 +72,21 @@ class TargetSampler:
     def _stream(self, request: Request, prompts: Prompts, earlier: Sequence[Sample]) -> Iterator[Sample]:
         """Yield the completions that `earlier` lacks, and then set `diagnostics`."""
         raise NotImplementedError
+
+    def _open(self, prompts: Prompts, seed: int) -> tuple[Population, Iterable]:
+        """Ready the proposal for these prompts. Returns them, or a stream's first, and then all of their rows."""
+        head = rows = as_rows(prompts)
+        if count_of(rows) is None:  # A stream may not be read twice.
+            head = list(islice(rest := iter(rows), STREAM_ROWS))
+            rows = chain(head, rest)
+        asked = Population.of(self.target, head, seed)
+        self.sampler = ready(self.sampler, self.target, asked, seed)
+        return asked, rows
+
+    def _blocks(self, rows: Iterable, size: int) -> Iterator[dict[int, Prompt]]:
+        numbered = enumerate(rows)
+        while block := dict(islice(numbered, size)):
+            yield dict(zip(block, self.target.reference.encode(block.values()), strict=True))
 
     def _samples(self, indices: list[int], batch: Scored, summary: Summary) -> list[Sample]:
         columns = batch.completions, batch.completion_ids

@@ -19,6 +19,7 @@ from ..ebm.population import Population
 from ..ebm.proposal import Sampler
 from ..ebm.records import Drawn, Marks
 from ..ebm.search import Search, Weigh
+from ..ebm.steered import SteeredSampler
 from ..ebm.target import Target
 from ..lm.prompts import Prompt
 from ..maths.caps import Cap
@@ -55,7 +56,7 @@ class Plan:
         groups = list(asked.groups) if self._tilted else []
         target.lambdas_of(groups)
         if groups and (plain or tvd):
-            self._refine(Precision(tvd=tvd if plain else tvd / 2) if tvd else None)
+            self.refine(Precision(tvd=tvd if plain else tvd / 2) if tvd else None)
         fits = {group: target.report.groups[group] for group in groups}
         self.shared = plain and all(fit.caps for fit in fits.values())
         if self.shared:
@@ -86,10 +87,13 @@ class Plan:
     def drawn(self) -> int:
         return self._fitter.drawn + self.calibrator.drawn
 
-    def thresholds(self, prompts: list[Prompt]) -> list[Threshold]:
+    def cover(self, prompts: list[Prompt]) -> None:
         if self.target.declaration.moment_columns and not all(map(self.target.is_fitted, prompts)):
             self.target.cover(prompts)  # A stream has gone on past the rows that were planned for.
             self._frozen.report = self.target.report
+
+    def thresholds(self, prompts: list[Prompt]) -> list[Threshold]:
+        self.cover(prompts)
         if not self.shared:
             return self.calibrator.thresholds(prompts)
         if not self._tilted:
@@ -113,11 +117,13 @@ class Plan:
                 chances[rows] += _under(own.tilt(Marks.of(batch, rows), fit.lambdas), cap.log_kappa)
         return chances
 
-    def _refine(self, precision: Precision | None) -> None:
-        target, fits = self.target, self.target.report.groups
-        rough = [g for g in self.asked.groups if not fits[g].caps or self._needs(g, precision).shortfall(fits[g]) > 1]
+    def refine(self, precision: Precision | None) -> None:
+        """Make λ this precise. None means enough for the moments of the completions asked for."""
+        target, fits, groups = self.target, self.target.report.groups, self.asked.groups if self._tilted else ()
+        rough = [g for g in groups if not fits[g].caps or self._needs(g, precision).shortfall(fits[g]) > 1]
         # The base model's weights are as even as they get, unless it seldom reaches the goals.
         common = not target.declaration.rewards and all(fits[g].caps and fits[g].caps[-1].draws < 100 for g in rough)
+        common = common and not isinstance(self.sampler, SteeredSampler)  # Its fits say nothing of the base's draws.
         self._search(rough, Sampler(target.reference) if common else self.sampler, precision)
 
     def _needs(self, group: str, precision: Precision | None) -> Precision:

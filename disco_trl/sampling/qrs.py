@@ -1,20 +1,19 @@
 """Draw samples from the target itself, with a stated error."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from ..ebm.drawing import draw_many
-from ..ebm.population import STREAM_ROWS, Population, count_of
+from ..ebm.population import count_of
 from ..ebm.records import Drawn
 from ..ebm.tables import Table
 from ..kinds import Prompts
-from ..lm.prompts import Prompt, as_rows
+from ..lm.prompts import Prompt
 from ..maths.importance import effective_size
 from ..scorers.calling import text_of
 from .base import TargetSampler
@@ -57,6 +56,8 @@ class QRS(TargetSampler):
         max_fit_samples: The most draws that one request may spend on precise moments. None means 4,194,304.
     """
 
+    method = "qrs"
+
     def diagnose(self, prompts: Prompts = None, num_samples: int = 4096, seed: int | None = None) -> Table:
         """Acceptance rate, TVD, its bound, KL and the moments over the whole range of κ, from one pool per prompt."""
         seed, rows = self._seed(seed), Table()
@@ -85,12 +86,9 @@ class QRS(TargetSampler):
         return Samples.of(samples, self.diagnostics)
 
     def _stream(self, request: Request, prompts: Prompts, earlier: Sequence[Sample]) -> Iterator[Sample]:
-        rows, summary, n = as_rows(prompts), Summary(self.target), request.n
-        head, count = rows, count_of(rows)
-        if count is None:  # A stream may not be read twice.
-            head = list(islice(rest := iter(rows), STREAM_ROWS))
-            rows = chain(head, rest)
-        plan = Plan(self.target, self.sampler, request, Population.of(self.target, head, request.seed))
+        head, rows = self._open(prompts, request.seed)
+        summary, n, count = Summary(self.target), request.n, count_of(rows)
+        plan = Plan(self.target, self.sampler, request, head)
         kept, stride = Counter(sample.index for sample in earlier), min(_SURVEYED, max(len(head) // _SURVEYS, 1))
         for sample in earlier:
             summary.add(sample)
@@ -118,6 +116,7 @@ class QRS(TargetSampler):
         promised = None if request.acceptance_rate or request.max_tvd else plan.precision.moments
         budget = request.max_samples or MOST_DRAWS * n
         self.diagnostics = summary.close(n, f"max_samples={budget} draws ran out", plan.drawn, promised)
+        self.diagnostics["method"] = self.method
 
     def _fill(self, jobs: list[_Job], plan: Plan, generator: np.random.Generator, summary: Summary) -> Iterator[Sample]:
         """Draw for these prompts together, until each has its completions or has spent its budget."""
@@ -137,12 +136,8 @@ class QRS(TargetSampler):
                     rows.append(row)
             yield from self._samples([owners[row].index for row in rows], batch[torch.tensor(rows).long()], summary)
 
-    def _blocks(self, rows: Iterable, size: int) -> Iterator[dict[int, Prompt]]:
-        numbered = enumerate(rows)
-        while block := dict(islice(numbered, size)):
-            yield dict(zip(block, self.target.reference.encode(block.values()), strict=True))
-
     def _pools(self, prompts: Prompts, size: int, seed: int) -> Iterator[tuple[int, Prompt, Drawn]]:
+        rows = self._open(prompts, seed)[1]
         drawer = Calibrator(self.target, self.sampler, size, None, None, False, seed)
-        for block in self._blocks(as_rows(prompts), max(1, _ROUND // size)):
+        for block in self._blocks(rows, max(1, _ROUND // size)):
             yield from zip(block, block.values(), drawer.draw(block.values(), [size] * len(block)), strict=True)

@@ -1,10 +1,12 @@
 """Built-in features, constraints and rewards. Each is a TRL reward function, and they combine with `&`, `|`, `~`."""
 
 from .base import And, Not, Or, Scorer, from_dict, lift
+from .grammar import Grammar
 from .judge import Judge
 from .labels import Bins, Choice, Joint
 from .metric import Metric
 from .models import Classifier, RewardModel
+from .prefix import check_prefix
 from .text import Compiles, Finished, Length, Regex, ValidJSON
 from .words import Keywords, Majority
 
@@ -15,6 +17,7 @@ __all__ = [
     "Classifier",
     "Compiles",
     "Finished",
+    "Grammar",
     "Judge",
     "Joint",
     "Keywords",
@@ -27,6 +30,7 @@ __all__ = [
     "RewardModel",
     "Scorer",
     "ValidJSON",
+    "check_prefix",
     "from_dict",
     "lift",
 ]

@@ -3,7 +3,7 @@
 import asyncio
 import difflib
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,12 +21,16 @@ class Scorer:
     """A TRL reward function with `&`, `|` and `~`. Subclasses define `score_text`, or `__call__` for a whole batch."""
 
     kind: ClassVar[str | None] = None
+    # The verdicts that `settled` can reach before a completion ends.
+    settles: Collection[bool] = ()
 
     def __init_subclass__(cls) -> None:
         # A user's subclass of a built-in is their own code, so it inherits no plain-data form.
         cls.kind = cls.__dict__.get("kind")
         if cls.kind:
             _KINDS[cls.kind] = cls
+        if "settled" not in cls.__dict__ and cls.__dict__.keys() & {"__call__", "score_text"}:
+            cls.settled = Scorer.settled  # type: ignore[method-assign]  # What its parent can tell holds no longer.
 
     def __call__(
         self,
@@ -39,6 +43,23 @@ class Scorer:
 
     def score_text(self, text: str) -> float | str:
         raise NotImplementedError(f"{type(self).__name__} must define score_text or __call__.")
+
+    def prefix(
+        self, completions: Sequence[Text] = (), completion_ids: Sequence[list[int]] = (), **columns: Any
+    ) -> Sequence[float | str | None]:
+        """For each unfinished completion: False if no continuation can pass, a guess at the final value, or None.
+
+        `SMC` stops the first kind at once, and favours the better guesses. A wrong guess costs only time, but a wrong
+        False changes the samples: try yours with `check_prefix`.
+        """
+        pairs = zip(map(text_of, completions), completion_ids or [[]] * len(completions), strict=True)
+        return [
+            self.settled(text.rstrip("\ufffd"), len(ids)) for text, ids in pairs
+        ]  # A character may be half written.
+
+    def settled(self, text: str, tokens: int) -> bool | None:
+        """The verdict on every completion that starts with this text, if there is only one."""
+        return None
 
     @property
     def __name__(self) -> str:
@@ -98,6 +119,9 @@ class _Logic(Scorer):
         self.scorers = [from_dict(part) if isinstance(part, Mapping) else part for part in scorers]
         if not self.scorers or not all(map(callable, self.scorers)):
             raise TypeError(f"{type(self).__name__} takes a list of scorers, not {scorers!r}.")
+        known = [part.settles if isinstance(part, Scorer) else () for part in self.scorers]
+        cases = ([verdict if verdict in own else None for own in known] for verdict in (False, True))
+        self.settles = [verdict for verdict in map(self._decided, cases) if verdict is not None]
 
     def __call__(
         self,
@@ -110,6 +134,16 @@ class _Logic(Scorer):
         for name, column in values.items():
             require_binary(name, column, completions, "an operand of &, | or ~")
         return np.atleast_1d(self._combine(np.stack(list(values.values())) == 1)).tolist()
+
+    def settled(self, text: str, tokens: int) -> bool | None:
+        return self._decided(
+            [part.settled(text, tokens) if isinstance(part, Scorer) else None for part in self.scorers]
+        )
+
+    def _decided(self, verdicts: list[bool | None]) -> bool | None:
+        """Each operator is monotone, so it is enough to try the open verdicts all false and all true."""
+        low, high = np.atleast_1d(self._combine(np.array([[v is True, v is not False] for v in verdicts]))).tolist()
+        return low if low == high else None
 
     def _combine(self, truths: np.ndarray) -> np.ndarray | np.bool_:
         raise NotImplementedError

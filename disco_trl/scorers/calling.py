@@ -66,6 +66,12 @@ def call_scorers(
     return {name: _checked(name, result, columns["completions"]) for name, result in started.items()}
 
 
+def call_unchecked(name: str, function: ScorerFunction, columns: Mapping[str, list], extras: Fields) -> Any:
+    """Whatever a function with a scorer's keywords returns."""
+    result = _guarded(name, function, columns, extras)
+    return _guarded(name, function, columns, extras, pending=result) if isinstance(result, Future) else result
+
+
 def is_labels(values: np.ndarray) -> bool:
     return values.dtype == object
 

@@ -11,6 +11,9 @@ from ..kinds import Text
 from .base import Scorer, Values, prompt_texts
 from .calling import text_of
 
+# With any of these, whether a pattern has matched may depend on the text that follows.
+_LOOKS_AROUND = r"\\[bBmMXRK]|\(\?(?!:|P?<\w|[ais]+[:)])|\(\*|[*+?}]\+|\{[^}]*[a-z]"
+
 
 class Regex(Scorer):
     """Whether the pattern matches anywhere in the completion; with `count`, how often."""
@@ -23,12 +26,21 @@ class Regex(Scorer):
             self._compiled = regex.compile(pattern, regex.IGNORECASE if ignore_case else 0)
         except regex.error as error:
             raise ValueError(f"{pattern!r} is not a valid regular expression: {error}.") from error
+        if not count and not regex.search(_LOOKS_AROUND, pattern):
+            self.settles = [False] * pattern.startswith(("^", r"\A")) + [True] * (
+                not regex.search(r"\$|\\[Zz]", pattern)
+            )
 
     def score_text(self, text: str) -> float:
         # The time limit turns catastrophic backtracking into an error that names the sample.
         if self.count:
             return len(self._compiled.findall(text, timeout=5))
         return self._compiled.search(text, timeout=5) is not None
+
+    def settled(self, text: str, tokens: int) -> bool | None:
+        if True in self.settles and self.score_text(text):
+            return True
+        return False if False in self.settles and not self._compiled.search(text, partial=True, timeout=5) else None
 
 
 class Length(Scorer):
@@ -48,6 +60,7 @@ class Length(Scorer):
         if minimum is not None and maximum is not None and minimum > maximum:
             raise ValueError(f"No length is at least {minimum} and at most {maximum}.")
         self.unit, self.minimum, self.maximum = unit, minimum, maximum
+        self.settles = [False] if maximum is not None else [True] * (minimum is not None)
 
     def __call__(
         self,
@@ -64,6 +77,12 @@ class Length(Scorer):
         if self.minimum is None and self.maximum is None:
             return lengths
         return [(self.minimum or 0) <= n and (self.maximum is None or n <= self.maximum) for n in lengths]
+
+    def settled(self, text: str, tokens: int) -> bool | None:
+        least = tokens + 1 if self.unit == "tokens" else len(text.split() if self.unit == "words" else text)
+        if self.maximum is not None:
+            return False if least > self.maximum else None
+        return True if self.minimum is not None and least >= self.minimum else None
 
 
 class Finished(Scorer):
@@ -116,6 +135,18 @@ class ValidJSON(Scorer):
     """Whether the whole completion is one JSON value. `NaN` and `Infinity` are not JSON."""
 
     kind = "json"
+    settles = (False,)
+
+    def settled(self, text: str, tokens: int) -> bool | None:
+        try:
+            json.loads(text, parse_int=str)
+        except json.JSONDecodeError as error:
+            # Only an open string, or a word or number that is still being written, fails before its end.
+            if not error.msg.startswith("Unterminated") and len(text) - error.pos > len("\\ud800\\udc00"):
+                return False
+        except RecursionError:
+            pass
+        return None if text.lstrip()[:1] in '[{"-0123456789tfn' else False
 
     def score_text(self, text: str) -> float:
         try:

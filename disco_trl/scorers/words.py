@@ -49,11 +49,15 @@ class Keywords(Scorer):
 
     def __init__(self, words: str | Iterable[str], case_sensitive: bool = False, count: bool = False) -> None:
         self.words, self.case_sensitive, self.count = _listed(words), case_sensitive, count
-        self._finder = _Words(self.words, case_sensitive)
+        self._finder, self.settles = _Words(self.words, case_sensitive), [True] * (not count)
 
     def score_text(self, text: str) -> float:
         found = self._finder.count(text)
         return found if self.count else found > 0
+
+    def settled(self, text: str, tokens: int) -> bool | None:
+        whole_words = text[: max(text.rfind(" "), text.rfind("\n"), 0)]
+        return True if self.settles and self._finder.count(whole_words) else None
 
 
 class Majority(Scorer):

@@ -137,7 +137,7 @@ class TrainedLinearHead(_LinearHead):
         for_weight, for_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
         upstream = upstream * (self.scale / self.temperature)
         for block, own, chosen, pulls in blocks(states.float(), node, tokens, upstream):
-            masses = self._shifted_bits(block).exp2_()
+            masses = self.shifted_bits(block).exp2_()
             size, pushes = masses.shape[2], pulls.new_zeros(len(block)).index_add_(0, own, pulls)
             masses.mul_(-(pushes / masses.sum(2).sum(0))[:, None])
             masses.index_put_((chosen // size, own, chosen % size), pulls, accumulate=True)

@@ -31,7 +31,7 @@ class Head:
         self, states: Tensor, node: Tensor, uniforms: Tensor, slopes: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Tokens, their log-probabilities and, if asked, ∂log π/∂state. `uniforms` is `(tokens, 2)`."""
-        masses = self._shifted_bits(states).exp2_()
+        masses = self.shifted_bits(states).exp2_()
         tokens, chosen, totals = draw_one(masses, node, uniforms)
         tokens, log_probs = tokens.clamp(max=self._vocabulary(masses) - 1), chosen.log() - totals.log()[node]
         return tokens, log_probs, self._slopes(masses, totals, node, tokens) if slopes else None
@@ -78,13 +78,13 @@ class Head:
 
     @torch.no_grad()
     def _in_place_log_probs(self, states: Tensor, node: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Also every token's unnormalised mass, laid out as in `_shifted_bits`, and each node's total."""
-        bits = self._shifted_bits(states)
+        """Also every token's unnormalised mass, laid out as in `shifted_bits`, and each node's total."""
+        bits = self.shifted_bits(states)
         picked, masses = _at(bits, node, tokens), bits.exp2_()
         totals = masses.sum(2).sum(0)
         return picked / LOG2_E - totals.log()[node], masses, totals
 
-    def _shifted_bits(self, states: Tensor) -> Tensor:
+    def shifted_bits(self, states: Tensor) -> Tensor:
         """Logits in base 2, whose exponential is cheaper, less each row's largest. The caller may overwrite them.
 
         The shape is `(parts, nodes, size)`: token k is entry `k % size` of part `k // size`, and padding is `-inf`.
