@@ -13,7 +13,10 @@ CASES = {
     "GPT-2 82M, 256 × 24 tokens": (Case("gpt2-82m", 256, steps=30), PAIR),
     "1B Llama, 64 × 128": (Case("llama-1b", tokens=128, steps=6), PAIR),
     "GPT-2 82M, JS with the guide, 256 × 24": (Case("gpt2-82m", 256, steps=30, divergence="js"), PAIR[:1]),
-    "7B Llama, 4-bit, 8 × 1,024": (Case("llama-7b", 8, tokens=1024, weights="4-bit", steps=2), PAIR[:1]),
+    "7B Llama, 4-bit, 8 × 1,024, in 16 GiB": (
+        Case("llama-7b", 8, tokens=1024, weights="4-bit", steps=2, gib=16),
+        PAIR[:1],
+    ),
 }
 
 

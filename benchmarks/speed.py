@@ -81,6 +81,7 @@ def write_steps(found):
             rows.append(
                 {"Case": label, "Our samples per second": speed(ours), "Fastest peer": f"{name}, {speed(best)}"}
                 | {"Speed ratio": ours["rate"] / best["rate"], "Memory ratio": ours["GiB"] / best["GiB"]}
+                | {"Our time on the rate search": f"{ours['search']:.0%}"}
             )
     write_table("speed", "cases", rows)
     figure, plot = plt.subplots(figsize=(8, 0.35 * len(rows) + 1), layout="constrained")

@@ -29,7 +29,10 @@ SMOL, BETA = "HuggingFaceTB/SmolLM2-135M", 0.125
 
 @dataclass(frozen=True)
 class Case:
-    """`fillers` are the numbers of tokens put before the 4-token prompts, in turn. With none, there is no prompt."""
+    """`fillers` are the numbers of tokens put before the 4-token prompts, in turn. With none, there is no prompt.
+
+    With `gib`, the rest of a GPU's memory is taken first.
+    """
 
     model: str = "distilbert/distilgpt2"
     batch: int = 64
@@ -40,6 +43,8 @@ class Case:
     checkpointing: bool = False
     steps: int = 4
     divergence: str | None = None
+    gib: int | None = None
+    vllm: bool = False
 
 
 def prompts(case, tokenizer):
@@ -61,7 +66,7 @@ def made_up_tokenizer(size):
     words = list(dict.fromkeys(f"<end> The said that {JOBS} {FILLER}".split()))
     words += [f"w{index}" if index % 32 else f"the w{index}" for index in range(len(words), size)]
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=words[-1]))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece(cleanup=False)
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
 
 
@@ -144,7 +149,7 @@ def build(name, case, arguments, shared):
     if name == "disco_trl":
         from disco_trl import DistributionalTrainer, GDCConfig
 
-        config = GDCConfig(**shared, num_generations=case.group, divergence=case.divergence)
+        config = GDCConfig(**shared, num_generations=case.group, divergence=case.divergence, use_vllm=case.vllm)
         return DistributionalTrainer(config, **arguments)
     import trl
 
@@ -169,22 +174,46 @@ def loop(arguments, case, tick):
 
 
 def measure(name, case):
-    start, stamps = time.perf_counter(), []
+    start = {clock: clock() for clock in (time.perf_counter, time.process_time)}
     import torch
 
+    # On one thread of a CPU, processor time is the same as wall time, but other programs do not add to it.
+    gpu, stamps, searching = torch.cuda.is_available(), [], [0.0]
+    clock = time.perf_counter if gpu or torch.get_num_threads() > 1 else time.process_time
+    if case.model in RANDOM:
+        saved_at_random(case.model)
+    ballast = torch.empty(0, dtype=torch.uint8)
+    if gpu and case.gib:
+        torch.cuda.empty_cache()
+        ballast = ballast.new_empty(max(torch.cuda.mem_get_info()[1] - (case.gib << 30), 0), device="cuda")
+
+    def counted(work):
+        def counting(*args):
+            before, result = clock(), work(*args)
+            searching[0] += (clock() - before) * bool(stamps)
+            return result
+
+        return counting
+
+    if name.startswith("disco_trl"):
+        from disco_trl.learning.probe import StepProbe
+
+        StepProbe.mark, StepProbe.limit = counted(StepProbe.mark), counted(StepProbe.limit)
+
     def tick():
-        if torch.cuda.is_available():
+        if gpu:
             torch.cuda.synchronize()
-        stamps.append(time.perf_counter())
+        stamps.append(clock())
 
     train(name, case, tick)
     rates = [case.batch / (after - before) for before, after in zip(stamps, stamps[1:], strict=False)]
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
         "rates": rates,
-        "GiB": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host) / 2**30,
+        "GiB": (torch.cuda.max_memory_allocated() - len(ballast) if gpu else host) / 2**30,
+        "search": searching[0] / (stamps[-1] - stamps[0]),
         # The first step's excess holds any compilation and graph capture.
-        "start-up": stamps[0] - start - case.batch / statistics.median(rates),
+        "start-up": stamps[0] - start[clock] - case.batch / statistics.median(rates),
     }
 
 
