@@ -23,19 +23,30 @@ def lucky(prompts, completions, **columns):
 
 
 def train(folder, steps=600, batch=128):
-    torch.manual_seed(0)
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate([*"0123456789", "</s>"])}, "</s>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
-    shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=11, bos_token_id=10, eos_token_id=10, **shape))
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
     halves = torch.tensor(HALVES)
-    for _ in range(steps):
+
+    def examples():
         starts = halves[torch.randint(len(halves), (batch,))]
         allowed = (starts.sum(1, keepdim=True) == halves.sum(1)) | (torch.rand(batch, 1) > 1 / 3)
         tickets = torch.cat([starts, halves[torch.multinomial(allowed.float(), 1)[:, 0]]], 1)
-        model(tickets, labels=tickets).loss.backward()
+        return tickets, tickets
+
+    pretrain(folder, "0123456789", examples, steps)
+
+
+def pretrain(folder, words, examples, steps):
+    """Save a small Llama over `words` and a stop token, trained on the ids and labels that `examples` draws."""
+    torch.manual_seed(0)
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate([*words, "</s>"])}, "</s>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    stop = len(words)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=stop + 1, bos_token_id=stop, eos_token_id=stop, **shape))
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
+    for _ in range(steps):
+        ids, labels = examples()
+        model(ids, labels=labels).loss.backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
