@@ -1,13 +1,11 @@
 """For scripts of TRL 0.12 to 1.12: import `PPOConfig` and `PPOTrainer` from here and change nothing else."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase, TrainerCallback
-from transformers.integrations import TensorBoardCallback
+from transformers import PreTrainedTokenizerBase
 from trl import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
 
 from .kinds import Record, Text
@@ -21,6 +19,7 @@ from .training.migration import (
     name_other_generation,
     warn_unused,
 )
+from .training.older import OlderArguments
 from .training.trainer import DistributionalTrainer
 
 __all__ = [
@@ -51,7 +50,7 @@ _RENAMED = {
 
 @name_other_generation(_LOOP_ONLY, "loop-style", "disco_trl.ppo_loop")
 @dataclass(repr=False)
-class PPOConfig(GDCConfig):
+class PPOConfig(OlderArguments):
     """A `GDCConfig` with PPO's names and defaults. Add `features` and `moments` to it freely."""
 
     max_steps: int = option(-1, "Rollouts to train for. Unset: from total_episodes.")
@@ -85,15 +84,6 @@ class PPOConfig(GDCConfig):
     kl_estimator: str = option("k1", "Unused.")
     world_size: int | None = option(None, "Computed.")
 
-    # transformers 5 dropped these. They are fields, since scripts also take them from the command line.
-    logging_dir: str | None = option(None, "Where TensorBoard writes.")
-    warmup_ratio: float | None = option(None, "The warm-up's share of the run, if warmup_steps is 0.")
-    evaluation_strategy: str | None = option(None, "Another name for eval_strategy.")
-    no_cuda: bool = option(False, "Another name for use_cpu.")
-    overwrite_output_dir: bool = option(False, "Stored for scripts.")
-    save_safetensors: bool = option(True, "Unused.")
-    group_by_length: bool = option(False, "Unused.")
-
     temperature: float = option(0.7, "Tempers both the reference and the policy, so it is part of the target.")
     divergence: str | None = option("reverse_kl", "As in GDCConfig.")
     num_generations: int | None = option(1, "Completions per prompt.")
@@ -117,12 +107,6 @@ class PPOConfig(GDCConfig):
             raise ValueError("Give stop_token or stop_token_id, not both.")
         if self.stop_token not in (None, "eos"):
             raise ValueError(f"stop_token={self.stop_token!r} is not 'eos'. For another token, give stop_token_id.")
-        if self.warmup_ratio and not self.warmup_steps:
-            if not 0 < self.warmup_ratio <= 1:
-                raise ValueError(f"warmup_ratio={self.warmup_ratio} must lie between 0 and 1.")
-            self.warmup_steps = min(self.warmup_ratio, math.nextafter(1, 0))  # Exactly 1 would mean one step.
-        self.eval_strategy: Any = self.evaluation_strategy or self.eval_strategy
-        self.use_cpu: bool = self.use_cpu or self.no_cuda
         warn_unused(self, _UNUSED)
         super().__post_init__()
         self.world_size = super().world_size
@@ -148,11 +132,6 @@ class PPOConfig(GDCConfig):
         if self.missing_eos_penalty is None:
             return {}
         return {"missing_eos": _MissingEos(self.missing_eos_penalty, tokenizer, self.response_length)}
-
-    def configure(self, callbacks: list[TrainerCallback]) -> None:
-        for callback in callbacks:
-            if self.logging_dir and isinstance(callback, TensorBoardCallback):
-                callback.logging_dir = os.path.expanduser(self.logging_dir)
 
     def more_logs(self, logs: dict[str, float], step: int, seconds: float) -> dict[str, float]:
         penalty, episode = -self.beta * logs["kl_pi_a"], step * (self.batch_size or 0)

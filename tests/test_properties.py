@@ -68,7 +68,7 @@ def test_a_damaged_target_is_refused_with_its_name(tmp_path_factory, data):
 )
 def test_a_setting_is_kept_through_copies_or_refused_by_name(name, value):
     kinds = (int, float) if name in ("beta", "temperature", "step_kl") else int
-    if isinstance(value, kinds) and 0 < value < math.inf:
+    if isinstance(value, kinds) and (0 < value < math.inf or (name, value) == ("beta", 0)):
         config = GDCConfig("unused", use_cpu=True, **{name: value})
         assert not replace(config, learning_rate=1e-5).auto_learning_rate
         copies = pickle.loads(pickle.dumps(config)), replace(config)

@@ -152,7 +152,7 @@ def test_a_prompt_where_nothing_passes_is_resampled_and_reported():
         ({"features": {"a": scorers.Compiles}}, "Pass an instance"),
         ({"features": {"a": ["word"]}}, "must be a scorer"),
         ({"reward_funcs": SIGNED, "reward_weights": [1, 2]}, "each of 1 rewards"),
-        ({"reward_funcs": SIGNED, "beta": 0}, "must be positive"),
+        ({"reward_funcs": SIGNED, "beta": -1}, "must be positive"),
         ({"features": HAS, "moments": {"a": 0.5}, "moments_by": "kind"}, "not a column"),
         ({"constraints": scorers.Length()}, "must be 0 or 1"),
     ],

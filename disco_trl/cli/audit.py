@@ -28,7 +28,8 @@ def audit(options: Options) -> int:
     for name in names:
         models = {name: declared.model(options, name)}
         shared: Record = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
-        table += audit_models(models, prompts=prompts, max_samples=job.max_eval_samples, **shared, **settings)
+        shared |= {"max_samples": job.max_eval_samples, "max_pass_k": config.max_pass_k}
+        table += audit_models(models, prompts=prompts, **shared, **settings)
     verdict = overall(row.get("verdict") for row in table if row["model"] == names[-1])
     emit(options, {"audit": table, **({"verdict": verdict} if verdict else {})})
     if verdict == "inconclusive":

@@ -41,6 +41,10 @@ class Tally(Rows):
     def of(cls, batch: Drawn, slot: Tensor) -> "Tally":
         return cls(slot, batch.features, batch.rewards, total(batch.log_a) - total(batch.log_q))
 
+    @property
+    def group(self) -> Tensor:
+        return self.slot
+
     def untilted(self, target: "Target") -> Tensor:
         """log P − log q, without λ·φ."""
         return self.log_ratio + target.untilted(self)
@@ -116,7 +120,7 @@ def judge(
     log_weights = tilted(untilted, solution)
     reached = support = depths(log_weights, slot)
     if target.declaration.rewards:
-        plain = untilted - target.reward(tally) / target.beta
+        plain = untilted - target.scaled_reward(tally)
         support = depths(tilted(plain, solve(pool_of(plain), low, high, ridge=0.05 * bool(problem))), slot)
     under_p, passing = Weighted(log_weights[used], slot[used]), group_sum(untilted.isfinite().double(), slot) > 0
     bias = _shallowness(reached, passing)
@@ -182,7 +186,7 @@ def _judge_shares(
     log_weights, passing = untilted + tilts, group_sum(untilted.isfinite().double(), slot) > 0
     reached = support = depths(log_weights, slot)
     if declared.rewards:
-        plain = untilted - target.reward(tally) / target.beta
+        plain = untilted - target.scaled_reward(tally)
         support = depths(plain + fitted(plain)[2], slot)
     under_p = Weighted(log_weights[used], slot[used])
     log_z, kl = under_p.log_z(), under_p.kl((log_weights - tally.log_ratio)[used])

@@ -127,6 +127,9 @@ class Scores(Protocol):
     @property
     def rewards(self) -> Tensor: ...
 
+    @property
+    def group(self) -> Tensor: ...
+
 
 def joined(columns: list) -> list | Tensor:
     if isinstance(columns[0], list):

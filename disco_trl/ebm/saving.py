@@ -47,6 +47,7 @@ def declared(target: "Target") -> Record:
         "reward_funcs": {name: to_dict(scorer) for name, scorer in declaration.rewards.items()},
         "reward_weights": declaration.reward_weights,
         "beta": target.beta,
+        **({"skip_none_rewards": True} if target.skip_none_rewards else {}),
         "temperature": lm.temperature,
         "max_completion_length": lm.max_new_tokens,
         "eos_token_id": list(lm.stop_ids),

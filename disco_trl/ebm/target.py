@@ -20,6 +20,7 @@ from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..lm.served import ServedModel
 from ..maths.groups import index_of, members
+from ..maths.rewards import are_best, summed
 from ..scorers.base import suggestion
 from ..scorers.calling import ScorerError, call_scorers, is_labels, require_binary, require_numbers, text_of
 from ..scorers.labels import known_labels
@@ -52,7 +53,9 @@ class Target:
         reward_funcs: Scorers, reward models or their names, as in TRL.
         reward_weights: Their weights in the sum r.
         reward_processing_classes: The reward models' tokenizers.
-        beta: The KL coefficient of r.
+        beta: The KL coefficient of r. At 0, the target keeps only the completions with their prompt's highest reward.
+            Fits and estimates then take the highest among their samples, and the target cannot be sampled from.
+        skip_none_rewards: Let a reward be None, as TRL does. It is left out of that completion's sum.
         temperature: Tempers a, so it is part of the target.
         max_completion_length: The length cap, in tokens.
         eos_token_id: Tokens that end a completion. None means the model's; `[]` means none.
@@ -76,6 +79,7 @@ class Target:
         reward_weights: Sequence[float] | None = None,
         reward_processing_classes: TokenizerSource | Sequence[TokenizerSource] = None,
         beta: float = 0.05,
+        skip_none_rewards: bool = False,
         temperature: float = 1.0,
         max_completion_length: int = 32,
         eos_token_id: int | Sequence[int] | None = None,
@@ -83,8 +87,8 @@ class Target:
         chat_template_kwargs: Fields | None = None,
         model_init_kwargs: Fields | None = None,
     ) -> None:
-        if not 0 < beta < math.inf:
-            raise ValueError(f"beta={beta} must be positive: otherwise a·exp(r/β) is not a distribution.")
+        if not 0 <= beta < math.inf:
+            raise ValueError(f"beta={beta} must be positive, or 0: otherwise a·exp(r/β) is not a distribution.")
         corpus = None if isinstance(moments, Mapping | str | None) else moments
         self.declaration = declare(
             features,
@@ -97,7 +101,7 @@ class Target:
             (model_init_kwargs or {}).get("token"),
             moment_columns,
         )
-        self.beta = beta
+        self.beta, self.skip_none_rewards = beta, skip_none_rewards
         if isinstance(model, Served):
             model = ServedModel(
                 model, max_completion_length, temperature, eos_token_id, max_prompt_length, chat_template_kwargs
@@ -192,7 +196,7 @@ class Target:
             completions: Token ids, which are exact, or text. Text is tokenised, and gets an end-of-sequence token
                 unless it fills the length cap.
         """
-        self.require_fit()
+        self.require_score()
         batch = self.given(prompts, completions)
         stops = torch.isin(batch.ids, torch.tensor(self.reference.stop_ids, dtype=torch.long)) & batch.mask
         impossible = stops.sum(1) > stops.gather(1, batch.lengths[:, None] - 1)[:, 0]
@@ -316,7 +320,7 @@ class Target:
         distinct = dict.fromkeys(batch.prompts) if declared.moment_columns else batch.prompts[:1]
         for own in map(self.within, distinct):
             own._check_kinds(features)
-        rewards = call_scorers(declared.rewards, columns, self.scorer_extras)
+        rewards = call_scorers(declared.rewards, columns, self.scorer_extras, self.skip_none_rewards)
         for name, values in rewards.items():
             require_numbers(name, values, "a reward")
         labelled = {name: values for name, values in features.items() if is_labels(values)}
@@ -409,7 +413,27 @@ class Target:
         return torch.stack([torch.ones(len(batch.features), dtype=torch.bool), *self.conditions(batch).values()]).all(0)
 
     def reward(self, batch: Scores) -> Tensor:
-        return batch.rewards @ torch.tensor(self.declaration.reward_weights, dtype=torch.float64)
+        weights = torch.tensor(self.declaration.reward_weights, dtype=torch.float64)
+        return summed(batch.rewards, weights, batch.group) if self.skip_none_rewards else batch.rewards @ weights
+
+    def scaled_reward(self, batch: Scores) -> Tensor:
+        """r/β. At β = 0 it is 0, since the reward then acts as a constraint."""
+        return self.reward(batch) / (self.beta or math.inf)
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether this is the limit as β falls to 0, in which only a prompt's highest reward is allowed."""
+        return not self.beta and bool(self.declaration.rewards)
+
+    def require_score(self) -> None:
+        """For what needs each completion's own P(x), whatever the other samples are."""
+        self.require_fit()
+        if self.keeps_best:
+            raise ValueError(
+                "With beta=0, whether the target allows a completion depends on its prompt's highest possible reward, "
+                "which is unknown. For right answers only, make a Target with the verifier in constraints. For a "
+                "graded reward, set beta above 0."
+            )
 
     def coefficients(self, batch: Scored) -> Tensor:
         """Each sample's λ, `(samples, steered)`."""
@@ -428,7 +452,10 @@ class Target:
 
     def untilted(self, batch: Scores) -> Tensor:
         """log b + r/β."""
-        return (self.reward(batch) / self.beta).masked_fill(~self.passes(batch), -math.inf)
+        allowed = self.passes(batch)
+        if self.keeps_best:
+            allowed = are_best(self.reward(batch).masked_fill(~allowed, -math.inf), batch.group)
+        return self.scaled_reward(batch).masked_fill(~allowed, -math.inf)
 
     def tilts(self, batch: Scored) -> Tensor:
         """λ·φ."""

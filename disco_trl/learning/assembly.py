@@ -7,6 +7,7 @@ from ..ebm.proposal import Sampler
 from ..ebm.target import Target
 from ..lm.model import LanguageModel
 from ..maths.divergences import Divergence
+from .best import BestReward, NoCritic
 from .collector import Collector
 from .controllers.brake import Brake
 from .controllers.guard import Guard
@@ -18,6 +19,7 @@ from .controllers.sharpening import Sharpening
 from .controllers.stopping import Stopping
 from .estimators import Estimator, FDivergence, ReverseKL
 from .probe import StepProbe
+from .solved import Solved
 from .step import Learner
 from .weights import TrainedWeights
 
@@ -28,6 +30,7 @@ def assemble(
     divergence: Divergence,
     *,
     seed: int = 0,
+    coverage: float = 0.0,
     token_credit: bool = True,
     match_moments: bool = False,
     constraint_rate: float | None = None,
@@ -43,7 +46,10 @@ def assemble(
     """Arguments are named as in `GDCConfig`, or in the part that takes them. By default, every controller is off."""
     critic: Critic
     estimator: Estimator
-    if divergence == "reverse_kl":
+    if target.keeps_best:
+        critic, estimator = NoCritic(), BestReward(target, coverage)
+        max_recoveries = None  # The guard's distance needs a Z, and may rightly grow without end here.
+    elif divergence == "reverse_kl":
         critic, estimator = ReturnBaseline(target, seed), ReverseKL(token_credit)
     else:
         twisted = token_credit and divergence == "js"
@@ -66,12 +72,13 @@ def assemble(
         brake=Brake(search_rate and step_kl is None and not constraint_rate and divergence != "reverse_kl"),
         stopping=Stopping(stop_tolerance, constraint_rate or 0.0, estimator.converged),
         refit=Refit(target),
+        solved=Solved(target),
     )
 
 
 def check_divergence(divergence: Divergence, target: Target) -> None:
     """Call it again after a fit, which can find that a moment is a constraint."""
-    if divergence == "reverse_kl" and target.constrained:
+    if divergence == "reverse_kl" and target.constrained and not target.keeps_best:
         names = ", ".join(map(repr, target.required)) or "shares that sum to 1"
         raise ValueError(
             f"Reverse KL is infinite under a pointwise constraint ({names}): the policy always gives some probability "

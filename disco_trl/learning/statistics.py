@@ -104,7 +104,7 @@ def measure(batch: Rollout, target: Target) -> Statistics:
     toward_p = under_p.weights / under_p.weights.sum()
 
     values = target.values(batch, target.steered)
-    score = target.reward(batch) / target.beta + (target.coefficients(batch) * values).sum(1)
+    score = target.scaled_reward(batch) + (target.coefficients(batch) * values).sum(1)
     log_z = fmean([fit.log_z[0] for fit in target.report.groups.values()] or [0.0])
     distance = float((ratio * (log_q + log_ratio - log_a - score)).mean()) + log_z
     if not torch.equal(log_pi, log_q):
@@ -126,7 +126,7 @@ def measure(batch: Rollout, target: Target) -> Statistics:
 
 def reward_spread(batch: Scored, target: Target) -> float:
     """The standard deviation of r/β within prompts, or 0 if none repeats. Differences between prompts cancel in Z."""
-    rewards, group = target.reward(batch) / target.beta, batch.group
+    rewards, group = target.scaled_reward(batch), batch.group
     means = group_mean(rewards, group)
     return math.sqrt(float((rewards - means[group]).square().sum()) / max(len(batch) - len(means), 1))
 

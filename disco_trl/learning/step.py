@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -28,6 +28,7 @@ from .estimators import Estimator
 from .figures import describe
 from .probe import StepProbe
 from .records import Clock, Estimate, Samples, Signals, Update
+from .solved import Solved
 from .statistics import Statistics, measure, reward_spread
 from .weights import TrainedWeights, drop_momentum
 
@@ -53,10 +54,11 @@ class Learner(Stateful):
     brake: Brake
     stopping: Stopping
     refit: Refit
+    solved: Solved
 
     def __post_init__(self) -> None:
         controllers = keys("guard", "handover", "moments", "sharpening", "rate", "brake", "stopping", "refit")
-        self.saved = keys("collector", "estimator", "probe") | controllers | {self.critic.name: "critic"}
+        self.saved = keys("collector", "estimator", "probe", "solved") | controllers | {self.critic.name: "critic"}
 
     @contextmanager
     def step(self, samples: Samples, clock: Clock, optimizer: Optimizer, log: Log) -> Iterator[Update | None]:
@@ -98,8 +100,11 @@ class Learner(Stateful):
             critic.update(batch, tilted, clock.remaining)
         self.brake.update(total(batch.log_pi) - total(batch.log_a), signals.ratio, estimate.weights)
         self.moments.update(stats, clock)
-        self.sharpening.update(stats.pass_rate, clock)
-        self.stopping.update(stats, estimate.loss)
+        solvable = replace(stats, pass_rate=self.solved.pass_rate(batch)) if stats.constrained else stats
+        self.solved.update(batch)
+        log(self.solved.figures() | ({"constraint_rate_solvable": solvable.pass_rate} if stats.constrained else {}))
+        self.sharpening.update(solvable.pass_rate, clock)
+        self.stopping.update(solvable, estimate.loss)
         if self.refit.update(batch, clock, self.stopping.stop):
             self.guard.rebase()
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..kinds import Fields, Prompts, ScorerSpec
 from ..lm.kinds import ModelSource
 from ..lm.served import ServedModel
 from ..served import Served
-from .census import Census
+from .census import PER_PROMPT, Census
 from .evaluation import Evaluation
 
 
@@ -26,6 +27,7 @@ def audit(
     group_by: str | None = None,
     num_samples: int = 1024,
     max_samples: int | None = None,
+    max_pass_k: int = PER_PROMPT,
     tolerance: float | None = None,
     seed: int = 0,
     model_init_kwargs: Fields | None = None,
@@ -41,6 +43,7 @@ def audit(
         group_by: `"prompt"` or a column, to also measure each group. A target uses its `moments_by`.
         num_samples: Completions per model. More are drawn while a goal's verdict is open.
         max_samples: Where that stops. None means 16 times `num_samples`, or 4 times for each group.
+        max_pass_k: With constraints or a pass-or-fail reward: the samples of a prompt behind pass@k, and its largest k.
         tolerance: How far from a goal its whole interval may be. None means a tenth of the feature's deviation.
         seed: Fixes the samples.
         model_init_kwargs: For `from_pretrained`, for each model that is a name. They add to a target's own.
@@ -57,8 +60,10 @@ def audit(
         raise ValueError("There is nothing to measure. Pass features or a target.")
     if num_samples < 2:
         raise ValueError(f"num_samples={num_samples} is too few for an interval.")
+    if max_pass_k < 1:
+        raise ValueError(f"max_pass_k={max_pass_k} must be at least 1.")
     declared = {"features": features, "moments_by": group_by, **settings}
-    found = _evaluations(_labelled(models), target, declared, prompts, num_samples, seed, model_init_kwargs)
+    found = _evaluations(_labelled(models), target, declared, prompts, num_samples, max_pass_k, seed, model_init_kwargs)
     return Table(
         {"model": label, **row}
         for label, evaluation in found
@@ -72,14 +77,20 @@ def _evaluations(
     declared: dict,
     prompts: Prompts,
     samples: int,
+    attempts: int,
     seed: int,
     init_kwargs: Fields | None,
 ) -> Iterator[tuple[str, Evaluation]]:
     """One model is loaded at a time."""
+    take = partial(Census.take, attempts=attempts)
+
+    def alone(own: Target) -> Evaluation:
+        return Evaluation.of(own, take(Population.of(own, prompts, seed), own.reference, samples, seed))
+
     if target is None:
         for label, model in models.items():
             own = Target(model, model_init_kwargs=init_kwargs if isinstance(model, str | Path) else None, **declared)
-            yield label, _alone(own, prompts, samples, seed)
+            yield label, alone(own)
         return
     if not target.declaration.moment_columns:  # Rows that bring their goals are fitted as they are met.
         target.require_fit()
@@ -88,15 +99,11 @@ def _evaluations(
         if isinstance(model, Served):
             own = copy.copy(target)
             own.reference = ServedModel(model, lm.max_new_tokens, lm.temperature, None, None, lm.chat_template_kwargs)
-            yield label, _alone(own, prompts, samples, seed)
+            yield label, alone(own)
             continue
-        census = Census.take(population, sibling(model, target.reference, init_kwargs), samples, seed, "policy")
-        base = base or Census.take(population, lm, samples, seed, "base")
+        census = take(population, sibling(model, target.reference, init_kwargs), samples, seed, "policy")
+        base = base or take(population, lm, samples, seed, "base")
         yield label, Evaluation.against(target, census, base)
-
-
-def _alone(target: Target, prompts: Prompts, samples: int, seed: int) -> Evaluation:
-    return Evaluation.of(target, Census.take(Population.of(target, prompts, seed), target.reference, samples, seed))
 
 
 def _labelled(models: ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]) -> Mapping[str, ModelSource]:

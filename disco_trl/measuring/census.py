@@ -39,6 +39,7 @@ class Census:
         first: The samples that were asked for, in which every prompt is equally likely.
         everyone: Those and any later ones like them. Groups play no part in it.
         extra: More samples of the groups that those leave short.
+        attempts: The samples in each of the `trials`.
     """
 
     population: Population
@@ -48,14 +49,22 @@ class Census:
     first: Drawn
     everyone: Drawn
     extra: tuple[Drawn, ...]
+    attempts: int
 
     @classmethod
-    def take(cls, population: Population, model: LanguageModel | Sampler, size: int, *seed: object) -> "Census":
+    def take(
+        cls,
+        population: Population,
+        model: LanguageModel | Sampler,
+        size: int,
+        *seed: object,
+        attempts: int = PER_PROMPT,
+    ) -> "Census":
         sampler = model if isinstance(model, Sampler) else Sampler(model)
         prompts = population.cycle(size)
         half = len(population) * (len(prompts) // len(population) // 2)
         first = _in_halves(population, sampler, prompts, half, seed)
-        census = cls(population, sampler, seed, size, first, first, ())
+        census = cls(population, sampler, seed, size, first, first, (), min(attempts, size))
         if population.target.declaration.moments_by is None:
             return census
         fair, groups = max(size // len(population.groups), 2), census.by_group[1]
@@ -85,6 +94,12 @@ class Census:
         if len(prompts) < len(self.population):
             samples = _in_halves(self.population, self.sampler, prompts * each, half, (*self.seed, "panel"))
         return Panel(samples, index % len(prompts), index >= half, self.population.share(len(prompts)) < 1)
+
+    @cached_property
+    def trials(self) -> Drawn:
+        """Runs of `attempts` samples of one prompt. They are independent: the others' strata would inflate pass@k."""
+        prompts = [own for own in self.population.cycle(self.size // self.attempts) for _ in range(self.attempts)]
+        return draw_many(self.population.target, prompts, self.sampler, *self.seed, "trials")
 
     def doubled(self, groups: Collection[str | None], most: int) -> "Census":
         """With twice the samples for these groups, where None is all prompts together, as far as `most` allows."""

@@ -14,6 +14,7 @@ from ..maths.importance import Estimate, mean
 from ..scorers.base import to_dict
 from .census import Census
 from .distances import distances
+from .passes import pass_measures
 from .shares import AnswerBook, averaged, share_distance
 from .statistics import Quantity, between_prompts, distinct, goals, sample_values
 from .verdicts import Goal, Measure, Verdict, overall
@@ -40,7 +41,8 @@ class Evaluation:
     def of(cls, target: Target, census: Census) -> "Evaluation":
         """What the model's own samples show."""
         first, declared = census.first, target.declaration
-        others, means = {}, [name for name in declared.goals if name not in declared.shares]
+        others = pass_measures(target, census)
+        means = [name for name in declared.goals if name not in declared.shares]
         if means and declared.moments_by != "prompt" and min(len(census.population), census.size // 32) > 1:
             for name in means:
                 found = between_prompts(target.values(census.panel.samples, [name])[:, 0], census.panel)

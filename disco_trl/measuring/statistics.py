@@ -12,6 +12,7 @@ from ..ebm.records import Scored
 from ..ebm.target import Target
 from ..maths.groups import group_mean, index_of, members
 from ..maths.importance import Estimate, Z, mean
+from ..maths.rewards import unscored
 from .census import Panel
 from .verdicts import Measure
 
@@ -71,9 +72,11 @@ def sample_values(
     if target.constrained:
         found[Quantity("constraint_rate")] = passes.double()
     if declared.rewards:
-        found[Quantity("reward")] = target.reward(batch)
+        scored = ~unscored(batch.rewards)
+        found[Quantity("reward")] = target.reward(batch)[scored if scored.any() else ~scored]
     if len(declared.rewards) > 1:
-        found.update({Quantity("reward", n): v for n, v in zip(declared.rewards, batch.rewards.T, strict=True)})
+        given = {name: own[~own.isnan()] for name, own in zip(declared.rewards, batch.rewards.T, strict=True)}
+        found.update({Quantity("reward", name): own for name, own in given.items() if len(own)})
     last = batch.ids[torch.arange(len(batch)), batch.lengths - 1]
     ended = torch.isin(last, torch.tensor(target.reference.stop_ids, dtype=torch.long))
     return {**found, Quantity("length"): batch.lengths.double(), Quantity("truncated"): (~ended).double()}

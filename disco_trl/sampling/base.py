@@ -22,7 +22,7 @@ class TargetSampler:
 
     def __init__(self, target: Target, proposal: AnyProposal = None, max_fit_samples: int | None = None) -> None:
         if not target.declaration.moment_columns:  # Rows that bring their goals are fitted as they are met.
-            target.require_fit()
+            target.require_score()
         self.target, self.sampler = target, as_sampler(proposal, target.reference)
         self.max_fit_samples = max_fit_samples
         self.diagnostics: Record = {}

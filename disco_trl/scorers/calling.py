@@ -46,7 +46,10 @@ def printable(text: str) -> str:
 
 
 def call_scorers(
-    scorers: Mapping[str, ScorerFunction], columns: Mapping[str, list], extras: Fields | None = None
+    scorers: Mapping[str, ScorerFunction],
+    columns: Mapping[str, list],
+    extras: Fields | None = None,
+    optional: bool = False,
 ) -> dict[str, np.ndarray]:
     """Score a batch with each scorer. Async scorers run concurrently with the others.
 
@@ -54,6 +57,7 @@ def call_scorers(
         scorers: By name.
         columns: `prompts`, `completions`, `completion_ids` and dataset columns, one entry per sample.
         extras: Keywords that are not per sample, such as `trainer_state`.
+        optional: Let a score be None or NaN, as TRL does. It comes back as NaN.
 
     Returns:
         Values by name, each `(samples,)`: booleans or labels if the scorer returned those, or finite float64.
@@ -63,7 +67,7 @@ def call_scorers(
     for name, result in started.items():
         if isinstance(result, Future):
             started[name] = _guarded(name, scorers[name], columns, extras, pending=result)
-    return {name: _checked(name, result, columns["completions"]) for name, result in started.items()}
+    return {name: _checked(name, result, columns["completions"], optional) for name, result in started.items()}
 
 
 def call_unchecked(name: str, function: ScorerFunction, columns: Mapping[str, list], extras: Fields) -> Any:
@@ -187,7 +191,7 @@ def _locate(scorer: ScorerFunction, columns: Mapping[str, list], extras: Fields,
     return f"a batch of {len(completions)} that starts with {_sample(0, completions)}"
 
 
-def _checked(name: str, result: Any, completions: list) -> np.ndarray:
+def _checked(name: str, result: Any, completions: list, optional: bool) -> np.ndarray:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != len(completions):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else _short.repr(values)
@@ -198,7 +202,9 @@ def _checked(name: str, result: Any, completions: list) -> np.ndarray:
     values = [value.item() if getattr(value, "shape", None) in ((), (1,)) else value for value in values]
     labelled = 2 * sum(isinstance(value, str) for value in values) > len(values)
     for index, value in enumerate(values):
-        if not (isinstance(value, str) if labelled else isinstance(value, numbers.Real) and math.isfinite(value)):
+        if optional and not labelled and (value is None or value != value):
+            values[index] = math.nan
+        elif not (isinstance(value, str) if labelled else isinstance(value, numbers.Real) and math.isfinite(value)):
             kind = "a label for every sample" if labelled else "a finite number or a boolean"
             raise ScorerError(
                 f"Scorer {name!r} returned {_short.repr(value)} for {_sample(index, completions)}. It must return "

@@ -40,9 +40,9 @@ class Assessor:
         dataset = self.train_dataset if dataset is None else dataset
         if self._base is None or self._base[0] is not dataset or self._base[1].size != args.eval_samples:
             population = self._covered(dataset)
-            self._base = dataset, Census.take(population, target.reference, args.eval_samples, args.seed, "base")
+            self._base = dataset, self._census(population, target.reference, args.seed, "base")
         base = self._base[1]
-        own = Census.take(base.population, self.policy(), args.eval_samples, args.seed + step, "policy")
+        own = self._census(base.population, self.policy(), args.seed + step, "policy")
         evaluation = Evaluation.against(target, own, base)
         if not evaluation.figures["trusted"]:
             warnings.warn(
@@ -63,6 +63,9 @@ class Assessor:
         """The policy's completions of a few prompts."""
         prompts = Population.of(self.target, dataset).cycle(count)[:count]
         return draw(self.target, prompts, self.policy(), self.args.seed, "shown", step)
+
+    def _census(self, population: Population, model: LanguageModel | Sampler, *seed: object) -> Census:
+        return Census.take(population, model, self.args.eval_samples, *seed, attempts=self.args.max_pass_k)
 
     def _covered(self, prompts: Prompts) -> Population:
         population = Population.of(self.target, prompts, self.args.seed)

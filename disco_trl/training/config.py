@@ -46,7 +46,13 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     )
     constraints: list[str] | None = option(None, "Binary features, by name or as scorers, that must always be 1.")
     moments_by: str | None = option(None, "'prompt' or a column: moments hold in each group, not just on average.")
-    beta: float = option(0.05, "The KL coefficient of the reward. A lower one moves the model further.")
+    beta: float = option(
+        0.05, "The KL coefficient of the reward. Lower moves the model further; 0 keeps only the best completions."
+    )
+    coverage: float = option(
+        0.5, "With beta=0: how hard to keep the variety of the best completions. Lower it for pass@1; 0 is as GRPO."
+    )
+    skip_none_rewards: bool = option(False, "Let a reward be None, which leaves it out of that completion's sum.")
     reward_weights: list[float] | None = option(None, "The weights of reward_funcs in their sum.")
     temperature: float = option(1.0, "Tempers both the base model and the policy, so it is part of the target.")
     max_completion_length: int = option(32, "The length cap, in tokens.")
@@ -68,6 +74,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     )
     warm_start: bool = option(True, "If the target is rare, first learn from the samples that the fit drew.")
     num_generations: int | None = option(None, "Completions per prompt. Unset: up to 8, or more with few prompts.")
+    shuffle_dataset: bool = option(True, "Take the prompts in a new random order in each epoch.")
     proposal: str = option("policy", "What draws training samples: 'policy', or GDC's 'lagged' copy of it.")
     num_iterations: int = option(1, "Passes over each batch of samples.")
     num_mini_batches: int = option(1, "Updates in each pass.")
@@ -87,6 +94,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         None, "The most draws for a fit. Unset: 131,072 to reach the goals, and 4,194,304 to make them precise."
     )
     eval_samples: int = option(1024, "Samples from the policy in each evaluation; as many come from the base model.")
+    max_pass_k: int = option(32, "With a verifier: the samples of each prompt behind pass@k, and so the largest k.")
     log_completions: bool = option(False, "Print a few samples at each log, as evaluation always does.")
     num_completions_to_print: int = option(4, "How many samples to print.")
     model_init_kwargs: dict | str | None = option(None, "For from_pretrained, when the model is a name.")
@@ -150,6 +158,9 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
             value, whole = getattr(self, name), name in _COUNTS
             if value is not None and not (isinstance(value, int if whole else int | float) and 0 < value < math.inf):
                 raise ValueError(f"{name}={value!r} must be a positive {'whole ' * whole}number.")
+        for name in ("beta", "coverage"):
+            if not (isinstance(value := getattr(self, name), int | float) and 0 <= value < math.inf):
+                raise ValueError(f"{name}={value!r} must be a positive number, or 0.")
         if self.divergence is not None:
             pseudo_reward(self.divergence)
         if self.constraint_rate is not None and self.constraint_rate >= 1:
@@ -195,9 +206,10 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
 
 _DECLARED = ("features", "moments", "constraints", "divergence", "model_init_kwargs")
 _DISTANCES = ("kl_p_pi", "kl_pi_a", "tvd")
-_POSITIVE = ("beta", "temperature", "constraint_rate", "epsilon", "step_kl", "stop_tolerance")
+_POSITIVE = ("temperature", "constraint_rate", "epsilon", "step_kl", "stop_tolerance")
 _COUNTS = (
     *("max_completion_length", "max_prompt_length", "num_generations", "num_iterations", "num_mini_batches"),
+    "max_pass_k",
     *("fit_samples", "max_fit_samples", "eval_samples", "chunk_tokens", "chunk_samples", "per_device_train_batch_size"),
 )
 

@@ -18,9 +18,9 @@ Prompts = Iterable
 class PromptStream:
     """Epoch after epoch of a dataset, each shuffled if it can be indexed. A step may span two, so none is ragged."""
 
-    def __init__(self, dataset: Prompts | None, encode: PromptEncoder, seed: int) -> None:
+    def __init__(self, dataset: Prompts | None, encode: PromptEncoder, seed: int, shuffle: bool = True) -> None:
         self.dataset: Any = as_rows(dataset)
-        self.encode, self.seed = encode, seed
+        self.encode, self.seed, self.shuffle = encode, seed, shuffle
         streams = isinstance(self.dataset, torch.utils.data.IterableDataset) or not hasattr(self.dataset, "__getitem__")
         self.size = None if streams else len(self.dataset)
         if isinstance(self.dataset, Iterator):
@@ -54,7 +54,8 @@ class PromptStream:
         if self.size is None:
             return islice(self._streamed(), start, None)
         first, offset = divmod(start, self.size)
-        orders = (np.random.default_rng([self.seed, epoch]).permutation(self.size) for epoch in count(first))
+        generators = (np.random.default_rng([self.seed, epoch]) for epoch in count(first))
+        orders = (own.permutation(self.size) if self.shuffle else range(self.size) for own in generators)
         return (self.dataset[int(i)] for i in islice((i for order in orders for i in order), offset, None))
 
     def _streamed(self) -> Iterator:
@@ -68,7 +69,8 @@ class Schedule:
     """How a config's batch sizes and run length apply to a dataset. It settles `max_steps` if nothing else did."""
 
     def __init__(self, args: GDCConfig, dataset: Prompts | None, encode: PromptEncoder) -> None:
-        self.prompts = PromptStream(dataset, encode, args.seed if args.data_seed is None else args.data_seed)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        self.prompts = PromptStream(dataset, encode, seed, args.shuffle_dataset)
         self.prompts.check()
         local = args.per_device_train_batch_size * args.gradient_accumulation_steps
         self.samples = local * args.world_size

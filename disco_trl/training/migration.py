@@ -61,8 +61,9 @@ def check_objective(name: str, beta: float, gamma: float) -> None:
         raise ValueError(f"gamma={gamma} discounts the reward, and no distribution is that optimum. Use gamma=1.")
 
 
-def warn_unused(config: object, names: Sequence[str]) -> None:
-    if changed := [name for name in names if getattr(config, name) != getattr(type(config), name)]:
+def warn_unused(config: object, names: Sequence[str], others: Sequence[str] = ()) -> None:
+    """Name those fields that are not at their defaults, and the `others`."""
+    if changed := [*(name for name in names if getattr(config, name) != getattr(type(config), name)), *others]:
         warnings.warn(f"These settings are accepted but unused: {', '.join(changed)}.", stacklevel=4)
 
 

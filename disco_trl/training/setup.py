@@ -187,6 +187,7 @@ def build_target(
         reward_funcs={**rewards, **added},
         reward_weights=weights + [1.0] * len(added),
         beta=args.beta,
+        skip_none_rewards=args.skip_none_rewards,
     )
     separate = [] if ref_model is None else [reference.network.model]
     policy.world = reference.world = world_of(trainer.accelerator, lambda: [trainer.model_wrapped, *separate])
@@ -198,6 +199,11 @@ def choose_divergence(args: GDCConfig, target: Target) -> Divergence:
     pointwise = pointwise or any(low == 1 or high == 0 for low, high in target.bounds.T)
     if args.constraint_rate and not pointwise:
         raise ValueError("constraint_rate is set, but there are no constraints.")
+    if target.keeps_best:
+        for name in ("divergence", "constraint_rate"):
+            if getattr(args, name) is not None:
+                raise ValueError(f"{name} has no effect on a reward with beta=0. Set coverage, or a beta above 0.")
+        return "reverse_kl"  # As there, training needs no Z.
     if args.divergence is not None:
         return args.divergence
     return "reverse_kl" if target.declaration.rewards and not pointwise else "js"

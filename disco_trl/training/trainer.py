@@ -29,6 +29,7 @@ from ..learning.records import Clock, Update
 from ..learning.update import Updater, minibatches
 from ..learning.warm_start import WarmStart, starts_slowly
 from ..lm.prompts import Prompt
+from ..measuring.evaluation import Evaluation
 from ..sampling.qrs import Samples
 from . import checkpoints
 from .assessing import Assessor
@@ -128,6 +129,7 @@ class DistributionalTrainer(PersistentTrainer):
             self.target,
             self.divergence,
             seed=args.seed,
+            coverage=args.coverage,
             token_credit=args.token_credit,
             match_moments=args.match_moments,
             constraint_rate=args.constraint_rate,
@@ -233,8 +235,8 @@ class DistributionalTrainer(PersistentTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._figures["loss"] and self._last_batch is not None:
             for name, values in sorted(self._figures.items()):
-                # As in `Trainer`, the rate is the last step's.
-                logs[name] = values[-1] if name.startswith("learning_rate") else statistics.fmean(values)
+                # As in `Trainer`, the rate is the last step's. So are counts over the run.
+                logs[name] = values[-1] if name.startswith(("learning_rate", "prompts_")) else statistics.fmean(values)
             logs.update(self.args.more_logs(logs, self.state.global_step, time.time() - (start_time or 0)))
             self._figures.clear()
             if self.args.log_completions:
@@ -251,7 +253,7 @@ class DistributionalTrainer(PersistentTrainer):
             parts = [self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in dataset.items()]
             return {name: value for part in parts for name, value in part.items()}
         self.evaluation, self.evaluated_at = self.assessor.evaluate(dataset, step), step
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.evaluation.metrics().items()}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self._metrics_of(self.evaluation).items()}
         show_samples(args, target, self.evaluation.samples, step)
         self.log(dict(metrics))
         self.control: TrainerControl = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
@@ -282,6 +284,9 @@ class DistributionalTrainer(PersistentTrainer):
         dataset = self.train_dataset if self.eval_dataset is None else self.eval_dataset
         count, step = max(1, self.args.num_completions_to_print), self.state.global_step
         show_samples(self.args, self.target, self.assessor.examples(dataset, count, step), step)
+
+    def _metrics_of(self, evaluation: Evaluation) -> dict[str, float]:
+        return evaluation.metrics()
 
     def _fit(self, prompts: Prompts | Population | None, adapt: Callable[[Drawn], Sampler] | None = None) -> None:
         """Fit the groups that have no λ yet. A rough λ is enough for those that training will refit."""
