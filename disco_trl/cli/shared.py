@@ -14,7 +14,7 @@ from .options import Options
 
 _SAMPLING = ("temperature", "max_completion_length", "eos_token_id", "max_prompt_length", "chat_template_kwargs")
 _GOALS = ("moments", "moment_columns", "constraints", "moments_by")
-DECLARED = ("features", *_GOALS, "reward_weights", "beta", *_SAMPLING)
+DECLARED = ("features", *_GOALS, "reward_weights", "beta", "skip_none_rewards", *_SAMPLING)
 
 
 def is_trained(options: Options) -> bool:

@@ -198,8 +198,12 @@ class Fitter:
             if not depth
         ]
         if barren:
-            message = f"No sample met the constraints for {len(barren)} prompts, such as {barren[0][:60]!r}."
-            warnings.warn(f"{message} The fit leaves them out.", stacklevel=4)
+            tried = sum(len(search.judgement.depths) for search in searches.values())
+            rows = sum(len(search.population) for search in searches.values())
+            message = f"No sample met the constraints for {len(barren)} of the {tried} prompts that the fit tried"
+            message += f", such as {barren[0][:60]!r}. It leaves them out."
+            others = f" It did not try the other {rows - tried}, which may hold more." * (rows > tried)
+            warnings.warn(message + others, stacklevel=4)
         least = min(self.target.report.groups[group].ess for group in searches)
         if any(search.target.steered for search in searches.values()) and least < GOOD_ESS and not refits:
             message = f"λ rests on {least:.1f} effective samples, too few to trust."

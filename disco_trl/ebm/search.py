@@ -100,8 +100,8 @@ class Search:
         More prompts serve better than deeper ones, so a higher effort first goes to new prompts.
         """
         reached = self.judgement.depths if aim.most == math.inf else self.judgement.support
-        if not aim.depth:  # Only the total matters.
-            reached = torch.where(live, reached[live].mean(), 0.0)
+        if not aim.depth:  # Only the total matters, so a prompt that nothing has solved gets no more than the others.
+            reached = reached[live].mean().nan_to_num().expand_as(reached)
         prompts, living, room = len(drawn), max(int(live.sum()), 1), aim.most / fit.samples
         self.effort = max(self.effort, aim.ess)
         depth = max(self.effort / living, max(aim.depth, self.least_depth) if prompts > 1 else 0.0)

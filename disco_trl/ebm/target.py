@@ -427,13 +427,13 @@ class Target:
 
     def require_score(self) -> None:
         """For what needs each completion's own P(x), whatever the other samples are."""
-        self.require_fit()
         if self.keeps_best:
             raise ValueError(
                 "With beta=0, whether the target allows a completion depends on its prompt's highest possible reward, "
                 "which is unknown. For right answers only, make a Target with the verifier in constraints. For a "
                 "graded reward, set beta above 0."
             )
+        self.require_fit()
 
     def coefficients(self, batch: Scored) -> Tensor:
         """Each sample's λ, `(samples, steered)`."""

@@ -74,6 +74,8 @@ class GRPOConfig(OlderArguments, trl.GRPOConfig):
         unused = [name for name in self._foreign() if name not in _HONOURED and name not in _REFUSED]
         self._refuse()
         sampling = self._adopt_generation_kwargs()
+        if self.pad_to_multiple_of is None:  # What TRL makes of its default.
+            unused.remove("pad_to_multiple_of")
         idle = ["coverage"] if self.beta else []
         warn_unused(self, [*unused, *idle, "use_liger_kernel", "save_safetensors", "group_by_length"], sampling)
         self.use_liger_kernel = False  # It patches the model, after our shortcuts have been checked against it.

@@ -28,12 +28,14 @@ class BestReward(Estimator):
 
     def estimate(self, signals: Signals, stats: Statistics) -> Estimate:
         batch, group = signals.batch, signals.batch.group
-        scored, rewards = ~unscored(batch.rewards), self.target.reward(batch)
+        target = self.target
+        scored, rewards = ~unscored(batch.rewards), target.reward(batch)
         best = signals.score.isfinite() & scored
-        if not self.target.steered:
+        ranked = rewards.where(target.passes(batch), rewards.min() - (float(rewards.max() - rewards.min()) or 1.0))
+        if not (target.steered or target.constrained):
             best &= ~reaches(-rewards, -min(self.floor, float(rewards.min())))
         log_w = total(batch.log_a) + signals.score - total(batch.log_pi)
-        own = standardised(rewards, scored, group) + self.coverage * shortfalls(log_w, best, group)
+        own = standardised(ranked, scored, group) + self.coverage * shortfalls(log_w, best, group)
         tokens = torch.where(batch.mask, (signals.ratio * own)[:, None], 0.0)
         mean = float(rewards.mean())
         return Estimate(tokens, 0.0, -mean, mean, math.inf, torch.zeros_like(log_w))

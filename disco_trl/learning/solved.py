@@ -53,6 +53,15 @@ class Solved(Stateful):
             if not (known and is_pass_or_fail(self.levels[name])):
                 del self.prompts[name]
 
+    def summary(self) -> str:
+        """In words, or empty if every prompt has been solved."""
+        return " ".join(
+            f"No sample {f'passed {name!r}' if name else 'was right'} for {len(known) - self.counts[name]:,} of the "
+            f"{len(known):,} prompts trained on."
+            for name, known in self.prompts.items()
+            if len(known) > self.counts[name]
+        )
+
     def figures(self) -> dict[str, float]:
         """Counts over the whole run so far."""
         found: dict[str, float] = {}

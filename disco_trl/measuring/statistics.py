@@ -24,6 +24,7 @@ LABELS = {
     "moment": "",
     "moment_passing": "where constraints hold:",
     "constraint_rate": "all constraints hold",
+    "unsolved": "prompts with no right answer",
     "kl_p_pi": "KL(p‖π)",
     "kl_pi_a": "KL(π‖a)",
     "kl_p_a": "KL(p‖a)",

@@ -10,10 +10,11 @@ _MOST_ROWS, _MOST_PANELS = 40, 8
 
 
 def draw_figures(record: Record) -> dict[str, Figure]:
-    """`moments`, `curves` and `tradeoff`, each if the run has data for it."""
+    """`moments`, `curves`, `passes` and `tradeoff`, each if the run has data for it."""
     # Names are users' text, and a dollar sign in one must not start a formula.
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}):
         figures = {"moments": _moments(record), "curves": _curves(record), "tradeoff": _tradeoff(record)}
+        figures["passes"] = _passes(record)
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
@@ -63,6 +64,32 @@ def _curves(record: Record) -> Figure | None:
                     plot.axhline(side, color=line.get_color(), linestyle="--", linewidth=0.8)
         plot.set(title=title, xlabel="step")
         plot.legend(frameon=False)
+    return figure
+
+
+def _passes(record: Record) -> Figure | None:
+    """For each verifier, pass@k and the distinct right answers against k."""
+    panels: dict[str, dict[str, dict[int, dict]]] = {}
+    for row in record["results"]:
+        kind, _, k = row["quantity"].partition("@")
+        if k:
+            panels.setdefault(row["feature"], {}).setdefault(kind, {})[int(k)] = row
+    panels = dict(list(panels.items())[:_MOST_PANELS])
+    if not panels:
+        return None
+    figure, titles = Figure((8, 2.7 * len(panels)), layout="constrained"), ("pass@k", "distinct right answers among k")
+    for plots, (name, kinds) in zip(figure.subplots(len(panels), 2, squeeze=False), panels.items(), strict=True):
+        for plot, title, rows in zip(plots, titles, kinds.values(), strict=False):
+            for when, colour in (("before", _BEFORE), ("after", _AFTER)):
+                ends = (when, f"{when}_low", f"{when}_high")
+                if points := [(k, *map(row.get, ends)) for k, row in rows.items() if row[when] is not None]:
+                    ks, values, lows, highs = zip(*points, strict=True)
+                    plot.fill_between(ks, lows, highs, color=colour, alpha=0.15, linewidth=0)
+                    plot.plot(ks, values, "o-", color=colour, label=when, markersize=4)
+            plot.set_xscale("log", base=2)
+            plot.set_xticks(list(rows), list(map(str, rows)))
+            plot.set(title=f"{name}: {title}" if name else title, xlabel="k", ylim=(0, None))
+            plot.legend(frameon=False)
     return figure
 
 

@@ -21,7 +21,8 @@ class TargetSampler:
     """A subclass defines `_stream`."""
 
     def __init__(self, target: Target, proposal: AnyProposal = None, max_fit_samples: int | None = None) -> None:
-        if not target.declaration.moment_columns:  # Rows that bring their goals are fitted as they are met.
+        # Rows that bring their goals are fitted as they are met.
+        if target.keeps_best or not target.declaration.moment_columns:
             target.require_score()
         self.target, self.sampler = target, as_sampler(proposal, target.reference)
         self.max_fit_samples = max_fit_samples

@@ -40,7 +40,7 @@ class Assessor:
         dataset = self.train_dataset if dataset is None else dataset
         if self._base is None or self._base[0] is not dataset or self._base[1].size != args.eval_samples:
             population = self._covered(dataset)
-            self._base = dataset, self._census(population, target.reference, args.seed, "base")
+            self._base = dataset, self._census(population, Sampler(target.reference), args.seed, "base")
         base = self._base[1]
         own = self._census(base.population, self.policy(), args.seed + step, "policy")
         evaluation = Evaluation.against(target, own, base)
@@ -64,7 +64,7 @@ class Assessor:
         prompts = Population.of(self.target, dataset).cycle(count)[:count]
         return draw(self.target, prompts, self.policy(), self.args.seed, "shown", step)
 
-    def _census(self, population: Population, model: LanguageModel | Sampler, *seed: object) -> Census:
+    def _census(self, population: Population, model: Sampler, *seed: object) -> Census:
         return Census.take(population, model, self.args.eval_samples, *seed, attempts=self.args.max_pass_k)
 
     def _covered(self, prompts: Prompts) -> Population:

@@ -1,5 +1,6 @@
 """Print a short line of each log. Trackers, callbacks and `log_history` still get all of it."""
 
+import re
 from collections.abc import Mapping
 
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
@@ -22,6 +23,9 @@ def short(logs: Mapping[str, float], target: Target) -> dict[str, float | str]:
             groups = [logs[own] for group in target.report.groups if (own := f"{key}/{group}") in logs]
             value = f"{min(groups):.3g} to {max(groups):.3g} by group" if len(groups) > 1 else f"{logs[key]:.3g}"
             line[key] = f"{value} (goal {describe(*goal)})"
+    if prefix:  # An evaluation.
+        line |= {key: value for key, value in logs.items() if re.fullmatch(r".*pass@\d+", key)}
+    line |= {key: value for key, value in logs.items() if re.fullmatch(f"{prefix}rewards/.*/mean", key)}
     return line | {key: logs[key] for name in _AFTER_MOMENTS for key in (prefix + name, name) if key in logs}
 
 

@@ -1,5 +1,6 @@
 """`DistributionalTrainer`: a `Learner` inside `transformers.Trainer`'s loop."""
 
+import logging
 import statistics
 import time
 from collections import defaultdict
@@ -40,6 +41,8 @@ from .display import show_samples
 from .persistence import PersistentTrainer
 from .setup import TRAINED_COPIES, build_target, choose_divergence, load_policy, with_aliases
 from .vllm import EngineSampler
+
+logger = logging.getLogger(__name__)
 
 Reward: TypeAlias = Callable | str | PreTrainedModel
 
@@ -357,6 +360,10 @@ class _Hooks(TrainerCallback):
 
     def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
         self.trainer._open_step.close()
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        if self.trainer.is_world_process_zero() and (unsolved := self.trainer.learner.solved.summary()):
+            logger.warning(unsolved)
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         self.trainer._end_step()
