@@ -183,6 +183,7 @@ def test_every_format_still_opens(tmp_path, version):
     assert saved / 2 <= rates.used[0] <= saved
     fields = torch.load(FIXTURES / "format-3/checkpoint-7/disco_state_0.pt")["state"]
     gained = {f"brake/{key}" for key in trainer.learner.brake.saved}  # A component that a record lacks starts anew.
+    gained |= {f"solved/{key}" for key in trainer.learner.solved.saved}
     assert trainer.learner.state_dict().keys() == {key for key in fields if not key.startswith("baseline/")} | gained
 
 
