@@ -24,6 +24,7 @@ from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig 
 
 from disco_trl import QRS, DistributionalTrainer, Target, audit, ppo, ppo_loop, scorers  # noqa: E402
 from disco_trl.devices import with_defaults  # noqa: E402
+from disco_trl.learning import collector  # noqa: E402
 from disco_trl.learning.controllers.guard import Guard  # noqa: E402
 from disco_trl.lm.model import unpadded  # noqa: E402
 from disco_trl.lm.network import ShortcutWarning  # noqa: E402
@@ -389,17 +390,25 @@ def test_tokens_are_drawn_inside_the_graph():
 
 
 @counted
-def test_a_step_of_24_tokens_captures_nothing_and_seldom_waits(tmp_path, monkeypatch):
-    steps, end_step = [], DistributionalTrainer._end_step
+def test_a_step_of_24_tokens_stays_on_the_device_and_scores_while_it_works(tmp_path, monkeypatch):
+    steps, end_step, survey, surveyed, overlapped = [], DistributionalTrainer._end_step, collector.survey, [], []
     with second_device.counting("disco_trl") as counts:
 
         def count(trainer):
             end_step(trainer)
-            steps.append((counts.captures, counts.waits.copy()))
+            steps.append((counts.captures, counts.waits.copy(), counts.bytes.total()))
+
+        def has_b(**columns):
+            overlapped.extend([surveyed.pop() == counts.waits.total()] if surveyed else [])
+            return HAS["b"](**columns)
 
         monkeypatch.setattr(DistributionalTrainer, "_end_step", count)
-        settings = {"max_completion_length": 24, "eos_token_id": [], "warm_start": False, "logging_steps": 100}
+        monkeypatch.setattr(collector, "survey", lambda *given: surveyed.append(counts.waits.total()) or survey(*given))
+        settings = {"max_completion_length": 24, "eos_token_id": [], "warm_start": False, "logging_steps": 3}
         settings |= {"per_device_train_batch_size": 256, "learning_rate": None, "max_steps": 3}
-        train(tmp_path, with_lora(small(vocab_size=40)), "bf16", **settings)
-    waits = [(after[1] - before[1]).total() for before, after in pairwise(steps)]
-    assert steps[0][0] == steps[-1][0] and max(waits) <= 25, waits
+        network = with_lora(small(vocab_size=40, n_layer=2))
+        trainer = train(tmp_path, network, "bf16", **settings, features={"b": has_b})
+    assert trainer.state.log_history[0]["guide"] > 0 and overlapped == [True] * 3
+    for before, after in pairwise(steps):
+        assert after[0] == before[0] and (after[1] - before[1]).total() <= 25, after[1] - before[1]
+        assert after[2] - before[2] < 256 * 24 * 64  # A few numbers for each token: no states, and no options.

@@ -186,6 +186,9 @@ def test_metrics_score_each_sample_and_share_no_cache_file(tmp_path):
     second.module.add_batch(predictions=["a"], references=["a"])  # Another process, in the middle of its own batch.
     assert run(first, "a b", "c", gold=["a b", "a"]) == [2, 0]
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    tables, add_batch = [], first.module.add_batch
+    first.module.add_batch = lambda **batch: tables.append(add_batch(**batch))
+    assert run(first, *["a b", "c", "a"] * 9, gold=["a b"] * 27) == [2, 0, 1] * 9 and len(tables) == 1
     with pytest.raises(ScorerError, match="no column 'gold'"):
         run(first, "a")
 

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-# A copy of up to this many bytes stays on its device. Fetching it would wait once for each tensor.
-_SMALL = 256 << 20
+from ..devices import gpu_module
+
+# A copy of up to this share of a GPU's memory stays there. Fetching it would wait once for each tensor.
+_SMALL = 1 / 64
 
 
 class TrainedWeights:
@@ -23,7 +25,8 @@ class TrainedWeights:
     def copy(self) -> list[Tensor]:
         """On the host, unless they are small. Empty if they could not be restored."""
         tensors = self._tensors() if self.restorable else []
-        small = sum(tensor.nbytes for tensor in tensors) <= _SMALL
+        room = gpu.mem_get_info(tensors[0].device)[1] if tensors and (gpu := gpu_module(tensors[0].device)) else 0
+        small = sum(tensor.nbytes for tensor in tensors) <= _SMALL * room
         return [tensor.clone() if small else tensor.to("cpu", copy=True) for tensor in tensors]
 
     def restore(self, earlier: list[Tensor], keep: float = 0.0) -> None:

@@ -7,7 +7,7 @@ drop it when they decode one. So the middle of a text is encoded and decoded aft
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 # Characters that a tokenizer seldom merges with what follows. Each kind of tokenizer leaves some of them alone.
 _SEPARATORS = "\nq1§."
@@ -18,17 +18,22 @@ class Pieces:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
+        # Unless a subclass changes them, these only check each id, which takes as long as decoding it.
+        kept = (getattr(type(tokenizer), n, 0) is getattr(PreTrainedTokenizerFast, n, 1) for n in ("decode", "_decode"))
+        self._backend = tokenizer.backend_tokenizer if all(kept) else None
 
     def ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
     def text(self, ids: Sequence[int]) -> str:
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=False)
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def texts(self, rows: list[list[int]]) -> list[str]:
         """`text` of many rows, which a fast tokenizer decodes in one call."""
-        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
-            return backend.decode_batch(rows, skip_special_tokens=False)
+        if self._backend is not None:
+            return self._backend.decode_batch(rows, skip_special_tokens=False)
         return list(map(self.text, rows))
 
     @cached_property
