@@ -61,8 +61,13 @@ def train_code_model(folder):
 
 
 @cache
-def positive():
-    return {"positive": scorers.Classifier(SST2, "POSITIVE", threshold=0.9995, with_prompt=True)}
+def positive(with_prompt):
+    return {"positive": scorers.Classifier(SST2, "POSITIVE", threshold=0.9995, with_prompt=with_prompt)}
+
+
+def sentiment(with_prompt):
+    features, fields = partial(positive, with_prompt), {"constraints": ["positive"]}
+    return Task(PYTHIA, ["I thought the movie was"], 8, features, fields, samples=4096, pool=4096)
 
 
 @scorers.lift
@@ -93,15 +98,8 @@ TASKS = {
         passes=1,
         build=train_code_model,
     ),
-    "sentiment": Task(
-        PYTHIA,
-        ["I thought the movie was"],
-        tokens=8,
-        features=positive,
-        fields={"constraints": ["positive"]},
-        samples=4096,
-        pool=4096,
-    ),
+    "sentiment": sentiment(with_prompt=False),
+    "review": sentiment(with_prompt=True),
     "word-length": Task(
         PYTHIA,
         ["When I got home,", "The doctor said", "In recent years,", "My favourite thing is"],
