@@ -55,22 +55,17 @@ METHODS = {
 }
 
 
-class Counted:
-    """A scorer that counts the completions that it is given."""
-
-    def __init__(self, scorer):
-        self.scorer, self.calls = scorer, 0
-
-    def __call__(self, completions, **columns):
-        self.calls += len(completions)
-        return self.scorer(completions=completions, **columns)
+def counted(target):
+    """A list that gains the size of each batch that the target scores from now on."""
+    sizes, with_scores = [], target.with_scores
+    target.with_scores = lambda batch: sizes.append(len(batch)) or with_scores(batch)
+    return sizes
 
 
 def trainer_for(task, samples, **fields):
     task.prepare()
     shape = {"max_completion_length": task.tokens, "eos_token_id": task.stop_ids}
-    features = {name: Counted(scorer) for name, scorer in task.features().items()}
-    fields = {"features": features, **shape, **task.fields, **fields}
+    fields = {"features": task.features(), **shape, **task.fields, **fields}
     return make_trainer(task.model, task.prompts, samples, task.all_weights, **fields)
 
 
@@ -97,14 +92,12 @@ def run(name, method, setting, seed, scale=1.0):
     samples, rate = int(task.samples * scale), {"learning_rate": setting["rate"]} if method.fields and setting else {}
     set_seed(seed)
     trainer = trainer_for(task, samples, seed=seed, **method.fields, **rate)
-    counter, start = next(iter(trainer.args.features.values())), clock()
+    sizes, start = counted(trainer.target), clock()
     if method.tune:
         method.tune(trainer, task, samples + int(task.fit * scale), **setting)
-        samples = counter.calls  # These score each of their samples once.
     else:
         trainer.train()
-        samples = trainer.state.global_step * trainer.args.per_device_train_batch_size + trainer.fit_samples_drawn
-    costs = {"seconds": clock() - start, "samples": samples, "calls": counter.calls}
+    costs = {"seconds": clock() - start, "samples": sum(sizes), "calls": sum(sizes) + trainer.learner.critic.calls}
     distances = {"start": held_out.kl_p_a, "kl_p_pi": held_out.kl(trainer.policy)}
     fresh = MEASURED if "moments" in task.fields else MEASURED // 2
     return costs | distances | outcome(trainer, task, max(int(fresh * scale), 256))

@@ -14,6 +14,7 @@ from tiny import HAS
 from transformers import TrainerCallback
 
 from disco_trl import Target
+from disco_trl.critics.features import Lexicon
 from disco_trl.training.formats import upgraded
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -184,6 +185,7 @@ def test_every_format_still_opens(tmp_path, version):
     fields = torch.load(FIXTURES / "format-3/checkpoint-7/disco_state_0.pt")["state"]
     gained = {f"brake/{key}" for key in trainer.learner.brake.saved}  # A component that a record lacks starts anew.
     gained |= {f"solved/{key}" for key in trainer.learner.solved.saved}
+    gained |= {f"critic/features/regression/lexicon/{key}" for key in Lexicon.saved}
     assert trainer.learner.state_dict().keys() == {key for key in fields if not key.startswith("baseline/")} | gained
 
 

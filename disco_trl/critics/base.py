@@ -85,10 +85,12 @@ class Critic(Stateful, ABC):
     Attributes:
         name: Its key in a checkpoint.
         level: The worth of a typical prefix, which predictions are relative to. None until there is one.
+        calls: The completions that it has given to a scorer, beyond the samples.
     """
 
     name: str
     level: float | None = None
+    calls = 0
 
     @property
     @abstractmethod

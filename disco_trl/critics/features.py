@@ -10,9 +10,38 @@ from ..ebm.target import Target
 from ..maths.groups import index_of
 from ..state import Stateful, keys
 from .base import SKETCH
+from .lexicon import Enquiry, explained
 
 # The effective samples of p after which the reference's states count in full.
 _SEASONED = 256
+# With more shares of labels than this, one column for λ·φ stands for them all.
+_MOST_SHARES = 16
+# The most kinds of token in a lexicon, and the explained variance above which samples may correct it.
+_KINDS, _EXACT = 128, 0.7
+
+
+class Lexicon(Stateful):
+    """What the scorers say of each token alone, rounded so that many tokens are alike.
+
+    Attributes:
+        rows: `(kinds, scorers)`. A column is 0 if nothing is known of it.
+        kind: Each token's row.
+        fixed: The scorers for which this is all that tokens are known by. A regression on their noisy outcomes would
+            only blur it.
+    """
+
+    saved = keys("rows", "kind", "fixed")
+
+    def __init__(self, vocabulary: int, scorers: int) -> None:
+        self.rows, self.kind = torch.zeros(1, scorers), torch.zeros(vocabulary, dtype=torch.long)
+        self.fixed = torch.zeros(scorers, dtype=torch.bool)
+
+    def adopt(self, scores: Tensor, fixed: Tensor) -> None:
+        self.fixed = fixed
+        for levels in (16, 8, 4, 2, 1):
+            self.rows, self.kind = ((scores * levels).round() / levels).unique(dim=0, return_inverse=True)
+            if len(self.rows) <= _KINDS:
+                break
 
 
 class TokenRegression(Stateful):
@@ -26,13 +55,14 @@ class TokenRegression(Stateful):
         counts: How many recent samples held each token.
     """
 
-    saved = keys("weights", "counts", "centre", "scale")
+    saved = keys("weights", "counts", "centre", "scale", "lexicon")
 
     def __init__(self, vocabulary: int, scorers: int) -> None:
         self.weights = torch.zeros(vocabulary, scorers)
         self.counts = torch.zeros(vocabulary)
         self.centre = torch.zeros(scorers)
         self.scale = torch.zeros(scorers)
+        self.lexicon = Lexicon(vocabulary, scorers)
 
     def update(self, batch: Completions, values: Tensor) -> None:
         if not self.scale.any():
@@ -50,7 +80,8 @@ class TokenRegression(Stateful):
         crowding = torch.zeros(len(batch)).index_add_(0, sample, gain * seen[token] * (seen[token] > 1)).clamp(min=1)
         for _ in range(3):
             errors = ((values - self.centre) / self.scale).index_add(0, sample, self.weights[token], alpha=-1)
-            self.weights.index_add_(0, token, ((errors - errors.mean(0)) / crowding[:, None])[sample] * gain[:, None])
+            errors = (errors - errors.mean(0)).masked_fill(self.lexicon.fixed, 0)
+            self.weights.index_add_(0, token, (errors / crowding[:, None])[sample] * gain[:, None])
 
 
 class PrefixFeatures(Stateful):
@@ -65,10 +96,12 @@ class PrefixFeatures(Stateful):
     def __init__(self, target: Target) -> None:
         declared = target.declaration
         self.target = target
-        self.names = list(dict.fromkeys([*declared.moments, *declared.constraints]))
-        scorers = len(self.names) + bool(declared.rewards)
+        self.pooled = len(declared.indicators) > _MOST_SHARES
+        self.moments = [] if self.pooled else list(declared.moments)
+        self.names = list(dict.fromkeys([*self.moments, *declared.constraints]))
+        scorers = len(self.names) + bool(declared.rewards) + self.pooled
         self.regression = TokenRegression(target.reference.network.vocabulary, scorers)
-        self.width = 2 * SKETCH + len(declared.moments) + 3 * scorers + 3
+        self.width = 2 * SKETCH + len(self.moments) + 3 * scorers + 3
         self.successes = 0.0
         self.device = workplace()
 
@@ -78,10 +111,9 @@ class PrefixFeatures(Stateful):
         # On few successes, states teach only that the policy's own prefixes are bad, which drives it away from a.
         states = upload(states, self.device) * min(1.0, self.successes / _SEASONED) ** 2 / 2
         index, groups = index_of(map(target.group_of, batch.prompts))
-        lambdas = pad(target.lambdas_of(groups)[index], (0, len(target.declaration.moments) - len(target.steered)))
-        prompt = torch.cat([states[:, 0], upload((lambdas / 4).tanh().float(), self.device)], 1)[:, None].expand(
-            -1, tokens, -1
-        )
+        lambdas = pad(target.lambdas_of(groups), (0, len(self.moments) - len(target.steered)))[index]
+        lambdas = upload((lambdas / 4).tanh().float(), self.device)
+        prompt = torch.cat([states[:, 0], lambdas], 1)[:, None].expand(-1, tokens, -1)
         weights = pad(upload(self.regression.weights, self.device)[upload(batch.ids, self.device)], (0, 0, 1, -1))
         so_far = torch.cat([weights.cummax(1).values, weights.cummin(1).values, weights.cumsum(1).tanh()], 2) * 4
         position, cap = torch.arange(tokens), target.reference.max_new_tokens
@@ -90,10 +122,33 @@ class PrefixFeatures(Stateful):
 
     def update(self, batch: Scored) -> None:
         """Learn which tokens the scorers respond to."""
-        values = self.target.values(batch, self.names)
-        if self.target.declaration.rewards:
-            values = torch.cat([values, self.target.reward(batch)[:, None]], 1)
-        self.regression.update(batch, values.float())
+        self.regression.update(batch, self._outcomes(batch))
+
+    def enquire(self, pool: Scored, budget: int) -> int:
+        """Start from what the scorers say of single tokens, where that beats the regression. Returns the calls made."""
+        regression, asked = self.regression, len(self.names)
+        pool, trial = pool.spaced(16_384), TokenRegression(*regression.weights.shape)
+        learned, held = pool[::2], pool[1::2]
+        for rows in torch.arange(len(learned)).tensor_split(min(len(learned), 8)):
+            trial.update(learned[rows], self._outcomes(learned[rows]))
+        rivals = explained(trial.weights, held, self._outcomes(held))[:asked]
+        suspects = trial.weights.abs().amax(1).topk(min(64, len(trial.weights))).indices
+        enquiry = Enquiry(self.target, self.names, pool, rivals)
+        scores = pad(enquiry.scores(budget, suspects), (0, regression.weights.shape[1] - asked))
+        is_list = ((scores == 0) | (scores.abs() == 1)).all(0)
+        is_list &= explained(scores, pool, self._outcomes(pool)) > _EXACT
+        regression.lexicon.adopt(scores, scores.any(0) & ~is_list)
+        regression.weights = regression.lexicon.rows[regression.lexicon.kind]
+        return enquiry.calls
+
+    def _outcomes(self, batch: Scored) -> Tensor:
+        target = self.target
+        columns = [target.values(batch, self.names)]
+        if target.declaration.rewards:
+            columns.append(target.reward(batch)[:, None])
+        if self.pooled:
+            columns.append(target.tilts(batch)[:, None])
+        return torch.cat(columns, 1).float()
 
 
 def after_token(features: Tensor, weights: Tensor, stops: Tensor) -> Tensor:

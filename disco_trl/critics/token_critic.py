@@ -21,8 +21,12 @@ from .twist import Twist
 READY_BATCHES, _READY_SAMPLES = 8, 4
 # The explained variances between which V and the twist go from no say to the most that they get.
 _VALUES_RAMP, _TWIST_RAMP, _MOST_SAY = (0.3, 0.6), (0.2, 0.45), 0.9
+# A lexicon has none of the regression's noise: one that explained 0.22 closed a third of the distance to p.
+_LEXICON_RAMP = (0.05, 0.15)
 # The steps of Adam after each batch, and on a pool.
 STEPS, _STUDY_STEPS = 8, 150
+# A smaller budget is not spent.
+_LEAST_CALLS = 64
 
 
 class TokenCritic(Critic):
@@ -34,13 +38,15 @@ class TokenCritic(Critic):
         variance: A running sum of the outcomes' variance.
         values_residual: Likewise of what V, before the last token, left unexplained.
         twist_residual: Likewise for Q of the last token.
+        token_calls: How many single tokens each scorer may be asked about, before the first pool is studied.
     """
 
     name = "critic"
     saved = keys("features", "level", "variance", "values_residual", "twist_residual", values="v", twist="q")
 
-    def __init__(self, target: Target, seed: int = 0, twisted: bool = True) -> None:
+    def __init__(self, target: Target, seed: int = 0, twisted: bool = True, token_calls: int = 0) -> None:
         self.target = target
+        self.token_calls = token_calls
         self.twisted = twisted
         self.features = PrefixFeatures(target)
         self.v = Regressor(self.features.width, 2 * SKETCH, seed, Replay())
@@ -56,7 +62,8 @@ class TokenCritic(Critic):
         """
         ready = self.v.replay.additions >= READY_BATCHES and self.features.successes >= _READY_SAMPLES
         twist_ready = ready and self.twisted and self.q.replay.additions >= READY_BATCHES
-        twist = self._say(self.twist_residual, *_TWIST_RAMP) if twist_ready else 0.0
+        ramp = _LEXICON_RAMP if self.features.regression.lexicon.fixed.any() else _TWIST_RAMP
+        twist = self._say(self.twist_residual, *ramp) if twist_ready else 0.0
         return Trust(ready, self._say(self.values_residual, *_VALUES_RAMP), twist)
 
     def values(self, batch: Completions, states: Tensor) -> Tensor:
@@ -70,16 +77,26 @@ class TokenCritic(Critic):
         return self.q.of_many(self.features(batch, states), batch.mask, tokens)
 
     def study(self, pool: Rollout, tilted: Tilted) -> None:
+        if self.token_calls >= _LEAST_CALLS and self.features.names and not self.v.replay.additions and len(pool) > 64:
+            self.calls = self.features.enquire(pool, self.token_calls)
         score = tilted.score(pool)
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
         # Each part's features come before the regression has read it, as they do in training.
-        for rows in order.tensor_split(min(len(pool), max(16, len(pool) // 1024))):
+        parts = order.tensor_split(min(len(pool), max(16, len(pool) // 1024)))
+        kept: list[Tensor] = []
+        for rows in parts:
             part = pool[rows]
-            self._remember(part, self.features(part, part.states), score[rows])
+            kept = [*kept[-7:], self.features(part, part.states)]
+            self._remember(part, kept[-1], score[rows])
         log_weights = total(pool.log_a) - total(pool.log_q) + score
+        if not log_weights.isfinite().any():
+            return
         self.level = float(log_weights.logsumexp(0)) - math.log(len(pool))
         self._fit(tilted, self.level, 1.0, _STUDY_STEPS)
         self.features.successes += float(effective_size(log_weights, pool.group).sum())
+        # The networks are too small to learn a pool by heart, and the features were made before each part was read.
+        rows = torch.cat(parts[-len(kept) :])
+        self._examine(pool[rows], torch.cat(kept), score[rows] - self.level)
 
     def update(self, batch: Rollout, tilted: Tilted, remaining: float) -> None:
         features, score = self.features(batch, batch.states), tilted.score(batch)

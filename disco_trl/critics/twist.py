@@ -56,14 +56,24 @@ class Twist(Stateful):
 
     def of_many(self, features: Tensor, mask: Tensor, tokens: Tensor) -> Tensor:
         """Q of `tokens`, `(samples, positions, candidates)`, where `mask` holds. Alike tokens are computed once."""
+        kinds, kind = self.kinds()
+        at = tuple(upload(index, features.device) for index in mask.nonzero(as_tuple=True))
+        table = features.new_zeros(*mask.shape, len(kinds))
+        table[at] = self.of_kinds(features[at], kinds)
+        return table.to(tokens.device).gather(2, upload(kind, tokens.device)[tokens])
+
+    def kinds(self) -> tuple[Tensor, Tensor]:
+        """The distinct descriptions of tokens, and which one each token has."""
         described, places = self._described()
         kinds, kind = described.unique(dim=0, return_inverse=True)
+        return kinds, kind[places]
+
+    def of_kinds(self, features: Tensor, kinds: Tensor) -> Tensor:
+        """Q of each of `kinds` after each prefix, `(prefixes, kinds)`."""
         kinds, room = upload(kinds, features.device), _ROOM if features.is_cpu else _GPU_ROOM
-        at = tuple(upload(index, features.device) for index in mask.nonzero(as_tuple=True))
-        parts = features[at].split(max(1, room // (len(kinds) * features.shape[2])))
-        table = features.new_zeros(*mask.shape, len(kinds))
-        table[at] = torch.cat([self.regressor(_inputs(p[:, None].expand(-1, len(kinds), -1), kinds)) for p in parts])
-        return table.clamp_(-RANGE, self.top).to(tokens.device).gather(2, upload(kind[places], tokens.device)[tokens])
+        parts = features.split(max(1, room // (len(kinds) * features.shape[1])))
+        found = [self.regressor(_inputs(part[:, None].expand(-1, len(kinds), -1), kinds)) for part in parts]
+        return torch.cat(found).clamp_(-RANGE, self.top)
 
     def remember(self, columns: dict[str, Tensor], log_importance: Tensor) -> None:
         """`columns` has the `tokens`, their `returns`, and the log-`ratios` among those, all from the next token on."""
@@ -90,15 +100,16 @@ class Twist(Stateful):
         return self.regression.weights[tokens].abs().amax(-1)
 
     def _described(self) -> tuple[Tensor, Tensor]:
-        """Rows for the watched tokens and one for all others, and each token's row.
+        """Rows for the lexicon's kinds and for the watched tokens, and each token's row.
 
         A row is the token's regression weights, rounded so that many are alike, and whether it stops.
         """
-        watched = self.watched()
+        watched, lexicon = self.watched(), self.regression.lexicon
         weights = self.regression.weights[watched]
-        unit = weights.abs().amax(0).clamp(min=1e-6) / _LEVELS
-        rows = pad(torch.cat([(weights / unit).round() * unit, self.stops[watched, None]], 1), (0, 0, 0, 1))
-        return rows, torch.full((len(self.stops),), len(watched)).index_put_((watched,), torch.arange(len(watched)))
+        unit = pad(weights, (0, 0, 0, 1)).abs().amax(0).clamp(min=1e-6) / _LEVELS
+        weights = torch.where(lexicon.fixed, weights, (weights / unit).round() * unit)
+        rows = torch.cat([pad(lexicon.rows, (0, 1)), torch.cat([weights, self.stops[watched, None]], 1)])
+        return rows, lexicon.kind.index_put((watched,), torch.arange(len(lexicon.rows), len(rows)))
 
 
 def _inputs(features: Tensor, described: Tensor) -> Tensor:

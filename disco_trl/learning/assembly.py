@@ -32,6 +32,7 @@ def assemble(
     seed: int = 0,
     coverage: float = 0.0,
     token_credit: bool = True,
+    token_calls: int = 0,
     match_moments: bool = False,
     constraint_rate: float | None = None,
     stop_tolerance: float | None = None,
@@ -53,7 +54,8 @@ def assemble(
         critic, estimator = ReturnBaseline(target, seed), ReverseKL(token_credit)
     else:
         twisted = token_credit and divergence == "js"
-        critic, estimator = TokenCritic(target, seed, twisted), FDivergence(divergence, token_credit)
+        critic = TokenCritic(target, seed, twisted, token_calls if twisted else 0)
+        estimator = FDivergence(divergence, token_credit)
     weights = TrainedWeights(policy.network.model, restorable)
     return Learner(
         target=target,

@@ -193,15 +193,30 @@ class Classifier(_SequenceModel):
         self._index = labels[str(label).casefold()]
 
     def __call__(self, prompts: Any = None, completions: Any = (), completion_ids: Any = None, **columns: Any) -> Any:
-        texts = _joined(prompts, completions, columns) if self.with_prompt else list(map(text_of, completions))
-        values = self._logits(texts, columns)
+        values = self._read(prompts, completions, columns)
         if self.labels is not None:
             return [self.labels[index] for index in values.argmax(1).tolist()]
         if not self.logit:
-            independent = values.shape[1] == 1 or self._network.config.problem_type == "multi_label_classification"
-            values = values.sigmoid() if independent else values.softmax(-1)
+            values = values.sigmoid() if self._independent else values.softmax(-1)
         values = values[:, self._index]
         return (values if self.threshold is None else values >= self.threshold).tolist()
+
+    def log_odds(self, labels: Sequence[str], /, prompts: Any, completions: Any, **columns: Any) -> Any:
+        """An array, `(samples, labels)`, before any threshold. With no `labels`, it is for the scorer's own."""
+        values = self._read(prompts, completions, columns)
+        if not (self.logit or self._independent):
+            values = values.softmax(-1).logit(1e-12)
+        known = self.labels or []
+        return values[:, [known.index(label) for label in labels] or [self._index]].numpy()
+
+    @property
+    def _independent(self) -> bool:
+        config = self._network.config
+        return config.num_labels == 1 or config.problem_type == "multi_label_classification"
+
+    def _read(self, prompts: Any, completions: Any, columns: Fields) -> Tensor:
+        texts = _joined(prompts, completions, columns) if self.with_prompt else list(map(text_of, completions))
+        return self._logits(texts, columns)
 
 
 class RewardModel(_SequenceModel):

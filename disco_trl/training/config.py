@@ -72,6 +72,10 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     token_credit: bool = option(
         True, "Give each token its own advantage from a small critic, and under 'js', guide it."
     )
+    token_calls: int | None = option(
+        None,
+        "The most single tokens that each scorer is asked about. Unset: 1,024, or a quarter of a short run's samples.",
+    )
     warm_start: bool = option(True, "If the target is rare, first learn from the samples that the fit drew.")
     num_generations: int | None = option(None, "Completions per prompt. Unset: up to 8, or more with few prompts.")
     shuffle_dataset: bool = option(True, "Take the prompts in a new random order in each epoch.")
@@ -161,6 +165,8 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         for name in ("beta", "coverage"):
             if not (isinstance(value := getattr(self, name), int | float) and 0 <= value < math.inf):
                 raise ValueError(f"{name}={value!r} must be a positive number, or 0.")
+        if self.token_calls is not None and not (isinstance(self.token_calls, int) and self.token_calls >= 0):
+            raise ValueError(f"token_calls={self.token_calls!r} must be a whole number. 0 means no extra scorer calls.")
         if self.divergence is not None:
             pseudo_reward(self.divergence)
         if self.constraint_rate is not None and self.constraint_rate >= 1:

@@ -20,6 +20,7 @@ from transformers.trainer_utils import TrainOutput
 
 from .._trl import identity
 from ..critics.base import Rollout
+from ..critics.lexicon import CALLS
 from ..ebm.fit import FitReport
 from ..ebm.fitting import FIT_SAMPLES, Fitter
 from ..ebm.population import Population
@@ -134,6 +135,7 @@ class DistributionalTrainer(PersistentTrainer):
             seed=args.seed,
             coverage=args.coverage,
             token_credit=args.token_credit,
+            token_calls=self._token_calls(),
             match_moments=args.match_moments,
             constraint_rate=args.constraint_rate,
             stop_tolerance=args.stop_tolerance,
@@ -300,6 +302,11 @@ class DistributionalTrainer(PersistentTrainer):
             pool = fitter.fit(prompts, self._policy_sampler() if served else self._fit_sampler, adapt)
             self._pool, self.fit_samples_drawn = self._pool or pool, self.fit_samples_drawn + fitter.drawn
             check_divergence(self.divergence, target)
+
+    def _token_calls(self) -> int:
+        args = self.args
+        default = CALLS if args.max_steps < 0 else min(CALLS, args.max_steps * self.schedule.samples // 4)
+        return default if args.token_calls is None else args.token_calls
 
     def _policy_sampler(self) -> Sampler:
         """The engine with the latest weights, or else our own decoder."""
