@@ -58,8 +58,8 @@ class Samples:
         twist: The critic's Q along each of them.
         own: This process's. Its advantages are still 0, and its soft targets are still p̂ itself.
         first: Where `own` starts in `batch`.
-        sampling_gap: The mean absolute difference between the log-probabilities from decoding and from scoring. NaN
-            unless the policy drew the samples here.
+        sampling_gap: The mean absolute difference between the log-probabilities from decoding and from scoring, at
+            the latest check. NaN unless the policy drew the samples here.
     """
 
     batch: Rollout

@@ -109,7 +109,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     model_adapter_name: str | None = option(None, "Which of the model's adapters to train. Unset: the active ones.")
     ref_adapter_name: str | None = option(None, "Which adapter is the base model. Unset: the policy as it starts.")
 
-    use_vllm: bool = option(False, "Draw training samples with vLLM, whose log-probabilities are then q.")
+    use_vllm: bool = option(False, "Draw samples with vLLM, for the fit, training and evaluation.")
     vllm_mode: str = option("colocate", "'colocate' or 'server', as in TRL.")
     vllm_server_base_url: str = option("http://localhost:8000", "Where the vLLM server listens.")
     vllm_server_timeout: float = option(240.0, "Seconds to wait for that server.")
