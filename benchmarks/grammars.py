@@ -1,13 +1,14 @@
 """Processor time to estimate log Z under a grammar, beside genlm-control 0.4 (`pip install genlm-control`).
 
-Each sampler makes several independent runs. Its variance falls with the time spent, so the time to a standard error of
-0.1 is a run's time, times the variance of its log Z, over 0.01. Loading and compiling are left out for both.
+Each sampler makes several independent runs, whose root mean square error is taken about the estimate from all runs of
+all samplers. The time to an error of 0.1 is a run's time, times its squared error, over 0.01.
+Loading and compiling are left out for both.
 """
 
 import argparse
 import asyncio
-import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ PET = {
     "required": ["animal", "age"],
     "additionalProperties": False,
 }
+# The same language. The peer is several times faster with this than with its own JsonSchema.
+_PIECES = [r"\{", '"animal"', ":", '"(cat|dog|horse)"', ",", '"age"', ":", "-?(0|[1-9][0-9]*)", r"\}"]
+PET_REGEX = "[ \t\r\n]{0,2}" + "[ \t\r\n]{0,32}".join(_PIECES) + "[ \t\r\n]{0,2}"
 TASKS = {
     "regular expression": ("The nurse said that", {"regex": r" (she|he) (was|is) [a-z]{3,8}\."}, 12),
     "JSON Schema": ('{"animal": "cat", "age": 3}\n{"animal": "dog", "age": 11}\n', {"json_schema": PET}, 20),
@@ -26,7 +30,7 @@ TASKS = {
 
 
 def timed(run, runs):
-    run(runs)  # Builds what is lazy.
+    run(runs, 8)  # Builds what is lazy.
     start = time.process_time()
     log_zs = [run(seed) for seed in range(runs)]
     return {"seconds": (time.process_time() - start) / runs, "log_zs": log_zs}
@@ -37,54 +41,55 @@ def ours(task, particles, runs):
 
     prompt, grammar, tokens = TASKS[task]
     sampler = SMC(Target(DISTILGPT2, constraints=scorers.Grammar(**grammar), max_completion_length=tokens))
-    return timed(lambda seed: sampler.diagnose(prompt, particles, seed)[0]["log_z"], runs)
+    return timed(lambda seed, size=particles: sampler.diagnose(prompt, size, seed)[0]["log_z"], runs)
 
 
-def peer(task, kind, particles, runs):
-    from genlm.control import AWRS, BoolFSA, JsonSchema, PromptedLLM, eager_token_sampler
+def peer(kind, task, particles, runs):
+    from genlm.control import AWRS, BoolFSA, PromptedLLM, eager_token_sampler
 
     prompt, grammar, tokens = TASKS[task]
     lm = PromptedLLM.from_name(DISTILGPT2, backend="hf")
     lm.model.batch_size = particles
     lm.set_prompt_from_str(prompt)
     lm.model.cache_kv(lm.prompt_ids)
-    rule = BoolFSA.from_regex(grammar["regex"]) if "regex" in grammar else JsonSchema(grammar["json_schema"])
+    rule = BoolFSA.from_regex(grammar.get("regex", PET_REGEX))
     sampler = AWRS(lm, rule.coerce(lm, f=b"".join)) if kind == "AWRS" else eager_token_sampler(lm, rule)
     loop = asyncio.new_event_loop()
 
-    def run(seed):
+    def run(seed, size=particles):
         torch.manual_seed(seed)
         np.random.seed(seed)
         lm.model.clear_cache()
         lm.model.cache_kv(lm.prompt_ids)
-        return float(loop.run_until_complete(sampler.smc(particles, 0.5, tokens)).log_ml)
+        return float(loop.run_until_complete(sampler.smc(size, 0.5, tokens)).log_ml)
 
     return timed(run, runs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samplers", nargs="+", default=["ours", "AWRS", "eager"])
-    parser.add_argument("--particles", type=int, default=64)
-    parser.add_argument("--runs", type=int, default=12)
+    parser.add_argument("--samplers", nargs="+", default=["ours:64", "ours:512", "AWRS:64"], help="kind:particles")
+    parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--page", help="The page of the manual to write the table into.")
     args, rows = parser.parse_args(), []
     for task in TASKS:
-        for kind in args.samplers:
-            sizes = args.particles, args.runs
-            measure = (lambda: ours(task, *sizes)) if kind == "ours" else (lambda: peer(task, kind, *sizes))  # noqa: B023
-            result = kept(f"grammar-{task}-{kind}-{args.particles}", measure)
-            found = [log_z for log_z in result["log_zs"] if np.isfinite(log_z)]
-            deviation = statistics.stdev(found) if len(found) > 1 else np.inf
+        results = {}
+        for kind, particles in (sampler.split(":") for sampler in args.samplers):
+            measure = partial(ours if kind == "ours" else partial(peer, kind), task, int(particles), args.runs)
+            results[kind, int(particles)] = kept(f"grammar-{task}-{kind}-{particles}", measure)
+        pooled = [(log_z, size) for (_, size), result in results.items() for log_z in result["log_zs"]]
+        log_zs, sizes = np.array(pooled).T
+        best = np.log(np.average(np.exp(log_zs), weights=sizes))
+        for (kind, particles), result in results.items():
+            error = float(np.sqrt(np.mean((np.array(result["log_zs"]) - best) ** 2)))
             rows.append(
                 {
-                    "Grammar": task,
+                    "Grammar": f"{task} (log Z {best:.1f})",
                     "Sampler": "`SMC`" if kind == "ours" else f"genlm-control, {kind}",
+                    "Particles": particles,
                     "Seconds a run": result["seconds"],
-                    "Runs that found nothing": args.runs - len(found),
-                    "Mean log Z": f"{statistics.fmean(found or [np.nan]):.2f}",
-                    "Its deviation": deviation,
-                    "Seconds to ±0.1": f"{result['seconds'] * deviation**2 / 0.01:,.0f}",
+                    "Error in log Z": error,
+                    "Seconds to ±0.1": f"{result['seconds'] * error**2 / 0.01:,.0f}",
                 }
             )
     write_table(args.page, "grammars", rows)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .measuring.descriptive import descriptive_gap, measure_moments
     from .sampling.qrs import QRS
     from .sampling.smc import SMC
+    from .sampling.twisting import Twist
     from .served import Served
     from .training.config import GDCConfig
     from .training.trainer import DistributionalTrainer
@@ -31,6 +32,7 @@ __all__ = [
     "Served",
     "Table",
     "Target",
+    "Twist",
     "UnreachableError",
     "audit",
     "descriptive_gap",
@@ -50,6 +52,7 @@ _HOMES = {
     "Served": "served",
     "Table": "ebm.tables",
     "Target": "ebm.target",
+    "Twist": "sampling.twisting",
     "UnreachableError": "ebm.fitting",
     "audit": "measuring.audit",
     "descriptive_gap": "measuring.descriptive",

@@ -1,7 +1,10 @@
 """Weighted maximum likelihood on the pool that fitted λ, for targets too rare to meet on-policy at first."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -11,12 +14,15 @@ from ..critics.base import Critic, Rollout
 from ..ebm.records import Completions, Drawn, total
 from ..ebm.target import Target
 from ..lm.model import LanguageModel
-from ..maths.importance import mean, normalised
+from ..maths.importance import Weighted, mean, normalised
 from .controllers.rate import LearningRate
 from .probe import StepProbe
 from .records import Update
 from .update import Updater
 from .weights import TrainedWeights, drop_momentum
+
+# `follow` ends at this KL(p‖π), or when so many steps bring no gain on those before, or after so many in all.
+_NEAR, _PATIENCE, _MOST_STEPS = 1.0, 8, 128
 
 
 def starts_slowly(target: Target, samples: int) -> bool:
@@ -90,12 +96,9 @@ class WarmStart:
         for step in range(self.steps):
             chosen = torch.randperm(len(heavy), generator=generator)[: self.samples]
             chosen = chosen.repeat(math.ceil(policy.world.size / len(chosen)))
-            pace, before = rate.unscheduled_pace(self.optimizer, step), self.weights.copy()
-            mark = probe.mark(ordinary) if pace.measured else None
-            with rate.applied(self.optimizer, pace):
+            before = self.weights.copy()
+            with self._paced(rate, probe, step, ordinary):
                 self._learn(heavy[chosen], counts[chosen] / counts[chosen].float().mean())
-            if mark:
-                rate.update(probe.limit(mark, pace))
             if not drift.is_within(self.bound):
                 self._retreat(drift, before)
                 break
@@ -105,6 +108,43 @@ class WarmStart:
             best = likelihood
         drop_momentum(self.optimizer)
 
+    def follow(self, draw: Callable[[int], Drawn]) -> int:
+        """Learn from a fresh pool at every step, until the policy can meet the target on its own. Returns the draws.
+
+        For a steered proposal. A mask never draws what the policy gets wrong, so the step's baseline cannot be
+        estimated from it, while the likelihood's gradient needs none. Fresh pools cannot be memorised, so no bound
+        applies.
+        """
+        policy, drawn, distances = self.policy, 0, list[float]()
+        rate, probe = LearningRate(1e-6, search=True), StepProbe(policy, self.weights)
+        for step in range(_MOST_STEPS):
+            pool = draw(step)
+            log_weights, drawn = self.target.log_weights(pool), drawn + len(pool)
+            if not (passes := log_weights.isfinite()).any():
+                continue
+            batch, under_p = Rollout.of_pool(pool[passes]), Weighted(log_weights, pool.group)
+            log_pi = policy.world.score(policy, *batch.sequences)
+            log_ratios = (log_weights + total(pool.log_q)).index_add(0, passes.nonzero()[:, 0], -total(log_pi))
+            distances.append(under_p.kl(log_ratios).value)
+            recent, earlier = distances[-_PATIENCE:], distances[-2 * _PATIENCE : -_PATIENCE]
+            if fmean(distances[-3:]) < _NEAR or (len(distances) >= 3 * _PATIENCE and fmean(recent) > fmean(earlier)):
+                break
+            rows = torch.arange(len(batch)).repeat(math.ceil(policy.world.size / len(batch)))
+            with self._paced(rate, probe, step, batch):
+                self._learn(batch[rows], under_p.weights[passes][rows].float(), log_pi[rows])
+        drop_momentum(self.optimizer)
+        return drawn
+
+    @contextmanager
+    def _paced(self, rate: LearningRate, probe: StepProbe, step: int, sample: Completions) -> Iterator[None]:
+        """For one optimizer step, whose length is measured on `sample`."""
+        pace = rate.unscheduled_pace(self.optimizer, step)
+        mark = probe.mark(sample) if pace.measured else None
+        with rate.applied(self.optimizer, pace):
+            yield
+        if mark:
+            rate.update(probe.limit(mark, pace))
+
     def _resample(self, pool: Drawn) -> tuple[Rollout, Tensor]:
         """Distinct samples drawn by their weights under p, and how often each was."""
         weights, generator = normalised(self.target.log_weights(pool), pool.group), torch.Generator().manual_seed(0)
@@ -113,10 +153,11 @@ class WarmStart:
         )
         return Rollout.of_pool(pool[rows]), counts
 
-    def _learn(self, batch: Rollout, weights: Tensor) -> None:
+    def _learn(self, batch: Rollout, weights: Tensor, log_pi: Tensor | None = None) -> None:
         policy = self.policy
+        log_pi = policy.world.score(policy, *batch.sequences) if log_pi is None else log_pi
         advantages = batch.mask * self._decisive(batch) * weights[:, None]
-        update = Update.of(batch, policy.world.score(policy, *batch.sequences), advantages)
+        update = Update.of(batch, log_pi, advantages)
         self.updater.backward(update[policy.world.share(len(batch))], True, len(batch) / policy.world.size)
         self.updater.step(self.optimizer, self.max_grad_norm)
 

@@ -38,8 +38,8 @@ class Prefixes:
         return Prefixes([self.prompts[row] for row in rows.tolist()], self.ids[rows], parents)
 
 
-class Twist(Protocol):
-    """The worth of each next token, which depends on its kind alone."""
+class TokenWorths(Protocol):
+    """A twist: the worth of each next token, which depends on its kind alone."""
 
     @property
     def kinds(self) -> Tensor:
@@ -74,7 +74,7 @@ class Steering:
     """
 
     masks: Callable[[Prefixes], Tensor] | None = None
-    twist: Twist | None = None
+    twist: TokenWorths | None = None
     mixture: Mixture | None = None
     guess: Callable[[Prefixes], Tensor] | None = None
 

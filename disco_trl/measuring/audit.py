@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ..ebm.population import Population
-from ..ebm.proposal import sibling
+from ..ebm.proposal import AnyProposal, sibling
 from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..kinds import Fields, Prompts, ScorerSpec
 from ..lm.kinds import ModelSource
 from ..lm.served import ServedModel
+from ..scorers.base import suggestion
 from ..served import Served
 from .census import PER_PROMPT, Census
 from .evaluation import Evaluation
+from .rare import probability
 
 
 def audit(
@@ -25,6 +27,7 @@ def audit(
     *,
     target: Target | None = None,
     group_by: str | None = None,
+    rare: str | Sequence[str] | Mapping[str, AnyProposal] = (),
     num_samples: int = 1024,
     max_samples: int | None = None,
     max_pass_k: int = PER_PROMPT,
@@ -41,6 +44,8 @@ def audit(
         prompts: Strings, chats, rows or a dataset. None means unconditional generation.
         target: A fitted target. The models must share its vocabulary. A `Served` gets no divergences.
         group_by: `"prompt"` or a column, to also measure each group. A target uses its `moments_by`.
+        rare: Binary features that may be too rare for plain samples. Each gets a `probability` row, from particles
+            that are steered toward it. A dict gives each its proposal, such as a `Prompted`.
         num_samples: Completions per model. More are drawn while a goal's verdict is open.
         max_samples: Where that stops. None means 16 times `num_samples`, or 4 times for each group.
         max_pass_k: With constraints or a pass-or-fail reward: the samples of a prompt behind pass@k, and its largest k.
@@ -62,13 +67,20 @@ def audit(
         raise ValueError(f"num_samples={num_samples} is too few for an interval.")
     if max_pass_k < 1:
         raise ValueError(f"max_pass_k={max_pass_k} must be at least 1.")
+    proposals = rare if isinstance(rare, Mapping) else dict.fromkeys([rare] if isinstance(rare, str) else rare)
+    known = target.declaration.features if target else features or {}
+    for name in proposals.keys() - known.keys():
+        raise ValueError(f"rare names {name!r}, which is not in features. {suggestion(name, known)}")
+    if proposals and any(isinstance(model, Served) for model in _labelled(models).values()):
+        raise ValueError("rare steers the model token by token, which a Served model does not allow.")
     declared = {"features": features, "moments_by": group_by, **settings}
     found = _evaluations(_labelled(models), target, declared, prompts, num_samples, max_pass_k, seed, model_init_kwargs)
-    return Table(
-        {"model": label, **row}
-        for label, evaluation in found
-        for row in evaluation.decided(tolerance, max_samples).table(tolerance)
-    )
+    table, most = Table(), max_samples or 16 * num_samples
+    for label, evaluation in found:
+        rows = evaluation.decided(tolerance, max_samples).table(tolerance)
+        rows += [probability(evaluation.census, name, proposal, most, seed) for name, proposal in proposals.items()]
+        table += [{"model": label, **row} for row in rows]
+    return table
 
 
 def _evaluations(

@@ -128,6 +128,8 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     ddp_find_unused_parameters: bool | None = option(False, "Passed to DistributedDataParallel.")
 
     def __post_init__(self) -> None:
+        if callable(self.constraints):  # One scorer, as `Target` takes it.
+            self.constraints = [self.constraints]
         self._check()
         self.auto_precision = self.bf16 is None and not self.fp16
         self.learning_rate = _STARTING_RATE if self.learning_rate is None else self.learning_rate

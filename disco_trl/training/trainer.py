@@ -21,11 +21,13 @@ from transformers.trainer_utils import TrainOutput
 from .._trl import identity
 from ..critics.base import Rollout
 from ..critics.lexicon import CALLS
+from ..ebm.drawing import draw
 from ..ebm.fit import FitReport
 from ..ebm.fitting import FIT_SAMPLES, Fitter
 from ..ebm.population import Population
-from ..ebm.proposal import Proposal, Sampler, as_sampler
+from ..ebm.proposal import AnyProposal, PendingSampler, Sampler, as_sampler
 from ..ebm.records import Drawn
+from ..ebm.steered import grammars, ready
 from ..learning.assembly import assemble, check_divergence
 from ..learning.records import Clock, Update
 from ..learning.update import Updater, minibatches
@@ -69,6 +71,7 @@ class DistributionalTrainer(PersistentTrainer):
         reward_processing_classes: The reward models' tokenizers.
         quantization_config: A `BitsAndBytesConfig` for loading `model` by name.
         proposal: A `Proposal` or model that draws the samples until the policy is nearer to the target than it is.
+            A `Twist` or `Prompted`, like a grammar's masks, draws for the fit and the warm start.
     """
 
     _name = "Distributional"
@@ -94,7 +97,7 @@ class DistributionalTrainer(PersistentTrainer):
         reward_funcs: Reward | Sequence[Reward] | Mapping[str, Reward] | None = None,
         reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
         quantization_config: BitsAndBytesConfig | None = None,
-        proposal: Proposal | str | PreTrainedModel | None = None,
+        proposal: AnyProposal = None,
     ) -> None:
         args = GDCConfig() if args is None else args
         if not isinstance(args, GDCConfig):
@@ -125,6 +128,9 @@ class DistributionalTrainer(PersistentTrainer):
 
         given = None if proposal is None else as_sampler(proposal, self.target.reference)
         self._fit_sampler = given or Sampler(self.target.reference)
+        # A steered proposal serves the fit and the warm start, after which the policy draws for itself.
+        self._steered = isinstance(given, PendingSampler) or bool(grammars(self.target))
+        given = None if isinstance(given, PendingSampler) else given
         self._vllm = EngineSampler.start(self.policy, args, self.accelerator) if args.use_vllm else None
         self._engine_has_base = args.use_vllm and ref_model is None and not args.ref_adapter_name
         check_divergence(self.divergence, self.target)
@@ -333,14 +339,26 @@ class DistributionalTrainer(PersistentTrainer):
             warm_start(pool)
             return self._policy_sampler()
 
-        self._fit(self.train_dataset, adapt if args.warm_start else None)
+        self._fit(self.train_dataset, adapt if args.warm_start and not self._steered else None)
         pool, self._pool = self._pool, None
         if needs_z:
             learner.rate.calibrate(target.report.kl)
-        if pool is not None:
+        if self._steered and needs_z and args.warm_start:
+            self._follow_proposal(warm_start)
+        if pool is not None and not grammars(target):  # A masked pool shows none of the ways to fail.
             learner.study(pool)
-            if needs_z and args.warm_start and starts_slowly(target, self.schedule.samples):
+            if needs_z and args.warm_start and not self._steered and starts_slowly(target, self.schedule.samples):
                 warm_start(pool)
+
+    def _follow_proposal(self, warm_start: WarmStart) -> None:
+        target, seed = self.target, self.args.seed
+        prompts = Population.of(target, self.train_dataset, seed)
+        sampler, count = ready(self._fit_sampler, target, prompts, seed), warm_start.samples // 16
+
+        def pool(step: int) -> Drawn:
+            return draw(target, prompts.cycle(count, step * count)[:count] * 16, sampler, seed, "follow", step)
+
+        self.fit_samples_drawn += warm_start.follow(pool)
 
     def _plan_memory(self) -> None:
         """Again, now that the fit's wide cache is done with, and scorers and an engine have taken their share."""
