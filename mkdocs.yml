@@ -10,6 +10,8 @@ nav:
   - Reading a run: reading-a-run.md
   - Jobs:
       - Bias across groups: bias.md
+      - Balanced synthetic data: balanced-data.md
+      - Judges and hosted models: judges.md
       - RLHF: rlhf.md
       - Move from PPOTrainer: migration.md
   - Declaring a target:

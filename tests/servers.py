@@ -68,10 +68,11 @@ class Hub:
         self.paths.append(path)
         parts = path.strip("/").split("/")
         if path == "/api/repos/create":
-            return {"url": f"{self.url}/user/{json.loads(body)['name']}"}
+            asked = json.loads(body)
+            return {"url": f"{self.url}/{'datasets/' * (asked.get('type') == 'dataset')}user/{asked['name']}"}
         if parts[0] != "api":
             return self.repositories.get("/".join(parts[:2]), {}).get("/".join(parts[4:]))
-        if parts[1] != "models":
+        if parts[1] not in ("models", "datasets"):
             return {}
         name, action = "/".join(parts[2:4]), "".join(parts[4:5])
         files = self.repositories.setdefault(name, {})

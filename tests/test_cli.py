@@ -78,8 +78,8 @@ def test_audit_train_sample_and_report_from_one_file(job, capsys):
     cells = [row["completion"] for row in csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())]
     assert (
         len(cells) == 120
-        and any(cell.startswith("'=1+1") for cell in cells)
-        and not any(c.startswith("=") for c in cells)
+        and any(cell.startswith("' =1+1") for cell in cells)
+        and not any(c.lstrip().startswith("=") for c in cells)
     )
     _, out, _ = run(capsys, "sample", "--num_completions", "2", "--max_tvd", "0.2")
     assert sorted(json.loads(line)["prompt"] for line in out.splitlines()) == ["a", "a", "b a", "b a"]

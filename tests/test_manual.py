@@ -108,4 +108,5 @@ def test_command_line_snippets():
     for page in PAGES:
         for config in blocks(page, "yaml"):
             Path("job.yaml").write_text(config)
-            assert main(["train", "--config", "job.yaml", "--dry_run"]) == 0
+            command = ["sample", "--num_completions", "2"] if "output_file" in config else ["train", "--dry_run"]
+            assert main([*command, "--config", "job.yaml"]) == 0

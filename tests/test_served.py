@@ -73,7 +73,7 @@ def test_the_command_line_writes_no_key(real, tmp_path, monkeypatch, capsys):
     server = {"base_url": real.base_url, "api_key_env": "MY_KEY"}
     judge = {"type": "judge", "model": {**server, "model": real.model}, "question": "c?", "labels": ["a", "b"]}
     job = {"model_name_or_path": real.model, **server, "prompts": ["b"], "max_completion_length": 2, "use_cpu": True}
-    job |= {"features": {"has": {"type": "keywords", "words": ["a"]}, "says": judge | {"otherwise": "unsure"}}}
+    job |= {"features": {"has": {"type": "keywords", "words": ["a"]}, "says": judge | {"other": "unsure"}}}
     Path("job.yaml").write_text(json.dumps(job | {"constraints": ["has"], "eval_samples": 8}))
     assert main(["sample", "--config", "job.yaml", "--output_file", "out.jsonl"]) == 0
     assert main(["audit", "--config", "job.yaml"]) == 0 and main(["train", "--config", "job.yaml"]) == 2

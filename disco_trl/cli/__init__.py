@@ -30,7 +30,8 @@ One YAML file serves every command. Its keys are the options' names, and flags o
   audit:  --check             exit with status 1 unless every goal is shown to be within --tolerance
   train:  --dry_run           stop after the fit and the estimate of the time
           --resume_from_checkpoint last
-  sample: --num_completions N, --acceptance_rate RATE or --max_tvd TVD, --output_file FILE.jsonl or FILE.csv
+  sample: --num_completions N, --acceptance_rate RATE or --max_tvd TVD, --output_file FILE.jsonl, .csv or .parquet
+          --quota for exact counts of each label, --unique for no repeats, --hub_dataset_id NAME to push the rows
           the same command goes on with an interrupted file; --overwrite replaces one
 
   --help-all                  every option, with those of TRL and transformers (slower)
@@ -38,7 +39,7 @@ One YAML file serves every command. Its keys are the options' names, and flags o
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns 0 on success, 1 if `audit --check` cannot show every goal met, 2 on bad input and 130 if interrupted."""
+    """Returns 0 on success, 1 if `audit --check` or a data set falls short, 2 on bad input and 130 if interrupted."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
         print(_HELP % "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()))

@@ -33,7 +33,7 @@ class JobArguments:
     concurrency: int = option(16, "The most requests to that server at once.")
     json: bool = option(False, "Print results as JSON.")
     dry_run: bool = option(False, "train: stop after the fit and the estimate of the time.")
-    overwrite: bool = option(False, "train: replace the run in output_dir. sample: replace output_file.")
+    overwrite: bool = option(False, "train: replace the run in output_dir. sample: replace its file or dataset.")
     models: list[str] | None = option(None, "audit: the models to compare. Unset: the base and the tuned one.")
     check: bool = option(False, "audit: exit with status 1 unless the last model meets every goal.")
     tolerance: float | None = option(
@@ -46,7 +46,10 @@ class JobArguments:
     acceptance_rate: float | None = option(None, "sample: the share of the proposal's samples to keep.")
     max_tvd: float | None = option(None, "sample: the largest total variation distance from the target.")
     max_samples: int | None = option(None, "sample: the most draws per prompt. Unset: 2,000 for each completion.")
-    output_file: str | None = option(None, "sample: a .jsonl or .csv file. Unset: JSON Lines on standard output.")
+    quota: bool = option(False, "sample: give each label exactly its share of the rows.")
+    unique: bool = option(False, "sample: repeat no completion.")
+    output_file: str | None = option(None, "sample: a .jsonl, .csv or .parquet file. Unset: standard output.")
+    hub_dataset_id: str | None = option(None, "sample: also push the rows, with a card, to this dataset on the Hub.")
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not self.tolerance >= 0:

@@ -8,13 +8,15 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
-from ..ebm.saving import write_text
+from ..ebm.saving import write_bytes, write_text
 from ..kinds import Fields, Record
-from ..sampling.samples import Sample
+from ..sampling.samples import Sample, dataset_of, in_order
 
 
 class SampleFile:
     """A hidden journal beside the file holds the job, its fit and whole samples, until the file is complete.
+
+    A Parquet file cannot grow, so it stays empty until then.
 
     Attributes:
         header: What the journal of an interrupted run starts with, if there is one.
@@ -22,9 +24,9 @@ class SampleFile:
     """
 
     def __init__(self, path: Path, row_of: Callable[[Sample], Record], overwrite: bool, inputs: Iterable[Path]) -> None:
-        if path.suffix.lower() not in (".jsonl", ".csv"):
-            raise ValueError(f"output_file must end in .jsonl or .csv, not {path.name!r}.")
-        self.name, self.path, self.row_of = path, path.resolve(), row_of
+        self.name, self.path, self.kind, self.row_of = path, path.resolve(), path.suffix.lower(), row_of
+        if self.kind not in (".jsonl", ".csv", ".parquet"):
+            raise ValueError(f"output_file must end in .jsonl, .csv or .parquet, not {path.name!r}.")
         self._journal = self.path.with_name(f".{self.path.name}.resume")
         self.header: Record | None = None
         self.earlier: list[Sample] = []
@@ -32,12 +34,12 @@ class SampleFile:
             raise ValueError(f"output_file {path} is a folder.")
         if path.exists() and any(path.samefile(source) for source in inputs):
             raise ValueError(f"output_file {path} is one of this job's inputs. Choose another.")
-        if path.exists() and path.stat().st_size and not overwrite and not self._reopen():
+        if path.exists() and not overwrite and not self._reopen() and path.stat().st_size:
             raise ValueError(f"{path} already exists. Choose another output_file, or pass --overwrite.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
-    def write(self, samples: Iterable[Sample], header: Callable[[], Record]) -> None:
-        """Add these to `earlier`, and end with the file in prompt order. Nothing is replaced before the first comes."""
+    def write(self, samples: Iterable[Sample], header: Callable[[], Record]) -> list[Sample]:
+        """Add these to `earlier`, and return all the rows. Nothing is replaced before the first comes."""
         kept = list(self.earlier)
         with ExitStack() as stack:
             for sample in samples:
@@ -49,19 +51,28 @@ class SampleFile:
                         for path in (self._journal, self.path)
                     )
                 journal.write(json_line(vars(sample)))
-                file.write(self._text([sample], heading=not kept))
+                file.write(self._text([sample], heading=not file.tell()))
                 kept.append(sample)
-        if kept:
-            write_text(self.path, self._text(sorted(kept, key=lambda sample: sample.index)))
-            self._journal.unlink(missing_ok=True)
+        return in_order(kept)
+
+    def close(self, samples: list[Sample]) -> None:
+        """Write the rows in their final order."""
+        if not samples:
+            return
+        if self.kind == ".parquet":
+            dataset_of(list(map(self.row_of, samples))).to_parquet(content := io.BytesIO())
+            write_bytes(self.path, content.getvalue())
+        else:
+            write_text(self.path, self._text(samples))
+        self._journal.unlink(missing_ok=True)
 
     def _reopen(self) -> bool:
         """Whether the file is just what an interrupted run left. Either may have been cut in the middle of a line."""
         if not self._journal.is_file():
             return False
         try:
-            self.header, *entries = map(json.loads, self._journal.read_bytes().split(b"\n")[:-1])
-            self.earlier = [Sample(**entry) for entry in entries]
+            header, *entries = map(json.loads, self._journal.read_bytes().split(b"\n")[:-1])
+            self.header, self.earlier = header, [Sample(**entry) for entry in entries]
         except (ValueError, TypeError):
             return False
         return (
@@ -69,8 +80,10 @@ class SampleFile:
         )
 
     def _text(self, samples: list[Sample], heading: bool = True) -> str:
-        rows = [json.loads(json_line(self.row_of(sample))) for sample in samples]
-        if self.name.suffix.lower() == ".jsonl":
+        if self.kind == ".parquet":
+            return ""
+        rows = [json.loads(json_line(self.row_of(sample))) for sample in samples if not sample.draft]
+        if self.kind == ".jsonl":
             return "".join(map(json_line, rows))
         table, heading = io.StringIO(), heading and bool(rows)
         cells = chain([rows[0]] if heading else [], (row.values() for row in rows))

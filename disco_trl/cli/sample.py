@@ -1,9 +1,12 @@
 """`disco-trl sample`."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
+
+from datasets import Dataset
 
 from ..ebm import saving
 from ..ebm.fit import FitReport
@@ -14,8 +17,9 @@ from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..kinds import Prompts, Record
 from ..lm.identity import check_identity, identify
+from ..sampling.publishing import DatasetRepository
 from ..sampling.qrs import QRS
-from ..sampling.samples import Sample
+from ..sampling.samples import Sample, Samples, in_order, row_of
 from . import declared
 from .options import Options
 from .output import SampleFile, json_line
@@ -23,8 +27,8 @@ from .shared import declared_target, emit, is_trained
 
 
 def sample(options: Options) -> int:
-    job, config, row_of = options.job, options.config, partial(_row, prompt_column=options.job.prompt_column)
-    file = SampleFile(Path(job.output_file), row_of, job.overwrite, options.files()) if job.output_file else None
+    job, config, row = options.job, options.config, partial(_row, prompt_column=options.job.prompt_column)
+    file = SampleFile(Path(job.output_file), row, job.overwrite, options.files()) if job.output_file else None
     rewards, prompts, trained = (
         declared.resolve(options),
         declared.prompts(options, evaluation=True),
@@ -33,18 +37,12 @@ def sample(options: Options) -> int:
     target = declared_target(options, rewards)
     digest = _digest(options, target, prompts)
     if file and file.header:
-        if file.header["job"] != digest:
-            raise ValueError(
-                f"{file.name} holds part of another job's samples. Restore that job's settings and prompts to go on, "
-                "choose another output_file, or pass --overwrite."
-            )
-        check_identity(target.reference, file.header["base_model"])
-        target.report = FitReport.from_plain(file.header)
-        print(f"Going on from the {len(file.earlier):,} rows in {file.name}.", file=sys.stderr)
+        _go_on(file, file.header, digest, target, prompts)
+    repository = _repository(options)
     # The sampler refines a rough λ as far as this request needs, unless it is given a rate.
     first = config.fit_samples or (None if job.acceptance_rate else FIT_SAMPLES)
     fitter = Fitter(target, first, config.max_fit_samples, config.seed)
-    if target.declaration.moments:
+    if target.declaration.moments and (trained or not job.quota):  # A quota fits only what it needs.
         for source in [declared.prompts(options), prompts] if trained and job.eval_dataset_name else [prompts]:
             fitter.fit(source, Sampler(target.reference))
     sampler = QRS(target, declared.model(options, config.output_dir) if trained else None, config.max_fit_samples)
@@ -53,32 +51,66 @@ def sample(options: Options) -> int:
         prompts,
         job.acceptance_rate,
         job.max_tvd,
+        quota=job.quota,
+        unique=job.unique,
         max_samples=job.max_samples,
         earlier=file.earlier if file else (),
+        drafts=file is not None,
         seed=config.seed,
     )
     if file:
-        file.write(
+        rows = file.write(
             samples, lambda: {"job": digest, "base_model": identify(target.reference), **target.report.to_plain()}
         )
     else:
-        for found in samples:
-            print(json_line(row_of(found)), end="", file=options.results, flush=True)
+        rows = []
+        for found in in_order(samples) if job.quota else samples:
+            print(json_line(row(found)), end="", file=options.results, flush=True)
+            rows += [found] * bool(repository)
     summary = {name: value for name, value in sampler.diagnostics.items() if not isinstance(value, Table)}
+    short = bool(summary["stopped"] and (job.quota or job.unique))
+    if repository and not short:
+        # Before the file is closed, so that after a failure the same command pushes the same rows.
+        summary["pushed"] = repository.push(Samples.of(rows, sampler.diagnostics), target)
+    if file:
+        file.close(rows)
     emit(options, {**summary, "drawn": summary["drawn"] + fitter.drawn}, options.results if file else sys.stderr)
-    return 0
+    return int(short)
+
+
+def _go_on(file: SampleFile, header: Record, digest: str, target: Target, prompts: Prompts) -> None:
+    if header["job"] != digest:
+        raise ValueError(
+            f"{file.name} holds part of another job's samples. Restore that job's settings and prompts to go on, "
+            "choose another output_file, or pass --overwrite."
+        )
+    check_identity(target.reference, header["base_model"])
+    target.report = FitReport.from_plain(header)
+    if isinstance(prompts, Dataset):  # The journal holds dates and the like as text.
+        rows = prompts.to_list()
+        file.earlier = [replace(s, columns={name: rows[s.index][name] for name in s.columns}) for s in file.earlier]
+    print(f"Going on from the {len(file.earlier):,} rows in {file.name}.", file=sys.stderr)
+
+
+def _repository(options: Options) -> DatasetRepository | None:
+    job, config = options.job, options.config
+    if not job.hub_dataset_id:
+        return None
+    repository = DatasetRepository(job.hub_dataset_id, config.hub_token, config.hub_private_repo, job.overwrite)
+    if repository.name.casefold() in {
+        str(name).casefold() for name in (job.dataset_name, job.eval_dataset_name, job.corpus)
+    }:
+        raise ValueError(f"{repository.name} is one of this job's inputs. Choose another hub_dataset_id.")
+    return repository
 
 
 def _row(sample: Sample, prompt_column: str) -> Record:
-    """An input column that has the name of one of ours gets `input/` in front."""
-    ours = {"completion": sample.completion, **{f"feature/{name}": value for name, value in sample.features.items()}}
-    theirs = {prompt_column: sample.prompt, **sample.columns}
-    return {"prompt": sample.prompt, **{"input/" * (name in ours) + name: v for name, v in theirs.items()}, **ours}
+    return row_of(sample.prompt, {prompt_column: sample.prompt, **sample.columns}, sample.completion, sample.features)
 
 
 def _digest(options: Options, target: Target, prompts: Prompts) -> str:
     """Of all that decides which rows belong in the file."""
     job = options.job
     rows = list(prompts) if prompts and count_of(prompts) else [job.dataset_name, job.eval_dataset_name]
-    asked = [job.num_completions, job.acceptance_rate, job.max_tvd]
+    asked = [job.num_completions, job.acceptance_rate, job.max_tvd, job.quota, job.unique]
     return blake2b(json_line({**saving.declared(target), "rows": rows, "asked": asked}).encode()).hexdigest()

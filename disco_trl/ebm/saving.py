@@ -93,11 +93,15 @@ def _difference(target: "Target", record: Fields, folder: str | Path) -> str | N
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """A failed write leaves any earlier file whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"_{path.name}.part")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

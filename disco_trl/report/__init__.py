@@ -51,14 +51,15 @@ def render_report(output_dir: str | Path) -> Report:
     file = folder_of(output_dir) / "run.json"
     if not file.is_file():
         raise FileNotFoundError(f"{output_dir} has no finished run to report on: {file} is missing.")
-    record, images = migrated(json.loads(file.read_bytes())), {}
+    record, images, keys = migrated(json.loads(file.read_bytes())), {}, {}
     for name, figure in draw_figures(record).items():
-        figure.savefig(image := io.BytesIO(), format="png", dpi=110)
+        keys[name] = figure.get_label()
+        figure.savefig(image := io.BytesIO(), format="png", dpi=110, metadata={"Description": keys[name]})
         folders.write(output_dir, f"figures/{name}.png", image.getvalue())
         images[name] = base64.b64encode(image.getvalue()).decode()
     environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
     write_text(
         file.with_name("report.html"),
-        environment.get_template("page.html.jinja").render(images=images, labels=LABELS, **record),
+        environment.get_template("page.html.jinja").render(images=images, keys=keys, labels=LABELS, **record),
     )
     return Report(record, images)

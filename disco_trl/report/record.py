@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..ebm.describing import declared_rows, titles
 from ..kinds import Record
 from ..maths.groups import members
 from ..maths.qrs import WeightPool
@@ -41,8 +42,24 @@ def run_record(
         "history": [entry for entry in trainer.state.log_history if "loss" in entry],
         "tradeoff": _tradeoff(after),
         "features": list(after.target.declaration.features),
+        "declared": declared_rows(after.target.declaration, after.target.beta),
+        "titles": titles(after.target.declaration),
+        "shares": _shares(after.base, after),
         "samples": {"Before": _samples(after.base), "After": _samples(after)},
     }
+
+
+def _shares(before: Evaluation, after: Evaluation) -> dict[str, list[Record]]:
+    """By label feature, each label's `wanted` range, and its share `before` and `after` with their intervals."""
+    found: dict[str, dict[str, Record]] = {}
+    for when, evaluation in (("after", after), ("before", before)):
+        for name, rows in evaluation.shares().items():
+            for row in rows:
+                wanted = row["wanted"] and np.clip(row["wanted"], 0, 1).tolist()
+                unseen = {"label": row["label"], "wanted": wanted, "before": [0.0] * 3, "after": [0.0] * 3}
+                own = found.setdefault(name, {}).setdefault(row["label"], unseen)
+                own[when] = [row["value"], row["low"], row["high"]]
+    return {name: list(rows.values()) for name, rows in found.items()}
 
 
 def _finite(value: float) -> float | None:
@@ -57,7 +74,7 @@ def migrated(record: Record) -> Record:
         for row in record["results"]:
             row["verdict"] = {True: "met", False: "missed", None: None}[row["met"]]
         record["outcome"] = overall(row["verdict"] for row in record["results"])
-    return record
+    return {"declared": [], "titles": {}, "shares": {}, **record}
 
 
 def _verdict(results: list[dict], tolerance: float | None, required: Collection[str]) -> str:

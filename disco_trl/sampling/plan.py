@@ -45,7 +45,7 @@ class Plan:
 
     def __init__(self, target: Target, sampler: Sampler, request: Request, asked: Population) -> None:
         self.target, self.sampler, self.request, self.asked = target, sampler, request, asked
-        self.precision = Precision.for_rows(request.n * len(asked))
+        self.precision = Precision.for_rows(self._rows(asked))
         self.corrections: dict[str, tuple[GroupFit, Cap]] = {}
         first = min(max(8 * request.n * len(asked), POOL), FIT_SAMPLES)
         self._fitter = Fitter(target, first, request.max_fit_samples, request.seed + 1)
@@ -127,7 +127,11 @@ class Plan:
         self._search(rough, Sampler(target.reference) if common else self.sampler, precision)
 
     def _needs(self, group: str, precision: Precision | None) -> Precision:
-        return precision or Precision.for_rows(self.request.n * len(self.asked.groups[group]))
+        return precision or Precision.for_rows(self._rows(self.asked.groups[group]))
+
+    def _rows(self, prompts: Population) -> float:
+        """As many as λ must be precise for. Quotas remove the first order of its error."""
+        return self.request.n * len(prompts) / (8 if self.request.rough else 1)
 
     def _search(
         self, groups: list[str], sampler: Sampler, precision: Precision | None, weigh: Weigh | None = None

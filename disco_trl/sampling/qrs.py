@@ -1,7 +1,7 @@
 """Draw samples from the target itself, with a stated error."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +9,10 @@ import torch
 from tqdm.auto import tqdm
 
 from ..ebm.drawing import draw_many
-from ..ebm.population import count_of
+from ..ebm.population import Population, count_of
 from ..ebm.records import Drawn
 from ..ebm.tables import Table
-from ..kinds import Prompts
+from ..kinds import Prompts, Record
 from ..lm.prompts import Prompt
 from ..maths.importance import effective_size
 from ..scorers.calling import text_of
@@ -21,6 +21,7 @@ from .calibration import POOL, Calibrator, Threshold, weight_pool
 from .plan import FEW_PROMPTS, MOST_DRAWS, Plan
 from .samples import Request, Sample, Samples, require_counts
 from .summary import Summary, curve_rows
+from .supply import Supply
 
 # Draws in a round. Among many prompts, one in `_SURVEYED` has a pool to estimate the TVD on, and at least `_SURVEYS`.
 _ROUND, _SURVEYED, _SURVEYS = 512, 128, 4
@@ -38,13 +39,15 @@ class _Job:
     passed: int = 0
     accepted: int = 0
 
+    def budget(self, request: Request) -> int:
+        """A prompt that has few completions needs a margin for bad luck, unless nothing of it ever passes."""
+        return request.max_samples or MOST_DRAWS * (request.n + 10 * bool(self.passed))
+
     def next_round(self, request: Request, most: int) -> int:
         """About enough draws for the completions still wanted."""
-        # A prompt that has few completions needs a margin for bad luck, unless nothing of it ever passes.
-        budget = request.max_samples or MOST_DRAWS * (request.n + 10 * bool(self.passed))
         each = (self.drawn + self.threshold.draws) / (self.accepted + 1)
         wanted = max(request.n - self.kept - self.accepted, 0)
-        return max(min(round(wanted * max(each, 1)), most, budget - self.drawn), 0)
+        return max(min(round(wanted * max(each, 1)), most, self.budget(request) - self.drawn), 0)
 
 
 class QRS(TargetSampler):
@@ -118,8 +121,14 @@ class QRS(TargetSampler):
         self.diagnostics = summary.close(n, f"max_samples={budget} draws ran out", plan.drawn, promised)
         self.diagnostics["method"] = self.method
 
-    def _fill(self, jobs: list[_Job], plan: Plan, generator: np.random.Generator, summary: Summary) -> Iterator[Sample]:
-        """Draw for these prompts together, until each has its completions or has spent its budget."""
+    def _supply(self, request: Request, population: Population, prompts: list[Prompt]) -> Supply:
+        self._open(population.source, request.seed)
+        return _Supply(self, Plan(self.target, self.sampler, request, population), prompts)
+
+    def _fill(
+        self, jobs: list[_Job], plan: Plan, generator: np.random.Generator, summary: Summary, once: bool = False
+    ) -> Iterator[Sample]:
+        """Draw for these prompts together, `once`, or until each has its completions or has spent its budget."""
         request = plan.request
         while jobs := [job for job in jobs if job.next_round(request, 1)]:
             owners = [job for job in jobs for _ in range(job.next_round(request, max(_ROUND // len(jobs), 8)))]
@@ -135,9 +144,43 @@ class QRS(TargetSampler):
                     job.accepted += 1
                     rows.append(row)
             yield from self._samples([owners[row].index for row in rows], batch[torch.tensor(rows).long()], summary)
+            if once:
+                return
 
     def _pools(self, prompts: Prompts, size: int, seed: int) -> Iterator[tuple[int, Prompt, Drawn]]:
         rows = self._open(prompts, seed)[1]
         drawer = Calibrator(self.target, self.sampler, size, None, None, False, seed)
         for block in self._blocks(rows, max(1, _ROUND // size)):
             yield from zip(block, block.values(), drawer.draw(block.values(), [size] * len(block)), strict=True)
+
+
+class _Supply(Supply):
+    """Keeps one plan, and each prompt's κ."""
+
+    sampler: QRS
+
+    def __init__(self, sampler: QRS, plan: Plan, prompts: list[Prompt]) -> None:
+        super().__init__(sampler, plan.request, prompts)
+        self._plan, self._summary = plan, Summary(sampler.target)
+        self._jobs: dict[int, _Job] = {}
+
+    @property
+    def overhead(self) -> int:
+        return self._plan.drawn
+
+    def take(self, wanted: Mapping[int, int], seed: int, whole: bool) -> list[Sample]:
+        new = {index: self.prompts[index] for index in wanted if index not in self._jobs}
+        thresholds = self._plan.thresholds(list(new.values())) if new else []
+        self._jobs |= {i: _Job(i, prompt, own, 0) for (i, prompt), own in zip(new.items(), thresholds, strict=True)}
+        jobs = [self._jobs[index] for index in wanted]
+        for job in jobs:  # As if an earlier run had left it short of just these.
+            job.kept = self.request.n - job.accepted - wanted[job.index]
+        samples = list(self.sampler._fill(jobs, self._plan, np.random.default_rng(seed), self._summary, not whole))
+        for job in jobs:
+            self.drawn[job.index] = job.drawn
+        self.spent.update(job.index for job in jobs if job.drawn >= job.budget(self.request))
+        return samples
+
+    def describe(self, index: int) -> Record:
+        job = self._jobs[index]
+        return self._summary.describe(self._plan, job.prompt, job.threshold, self._plan.calibrator.pool(job.prompt))

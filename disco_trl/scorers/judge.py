@@ -7,9 +7,10 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..kinds import Chat, Record, Text
+from ..kinds import Chat, Fields, Record, Text
 from ..served import Query, Served
 from .base import Scorer, Values
 from .calling import ScorerError, text_of
@@ -31,12 +32,14 @@ class Judge(Scorer):
         model: A name, a folder, a generative model or a `Served`.
         question: What to ask, such as "Is this reply polite?". The completion is shown apart from it.
         labels: The answers to choose from.
-        otherwise: The label for any other answer. None makes such an answer an error.
+        other: The label for any other answer. None makes such an answer an error.
         with_prompt: Show the prompt too.
         max_tokens: The longest answer. Raise it for a model that thinks first. None means 8 more than the labels need.
         tokenizer: A local model's, if it is not stored with it.
         revision: Of a local model's repository.
         dtype: None means float32, or on a GPU the checkpoint's own.
+        quantization_config: A `BitsAndBytesConfig`, or its plain data.
+        device: None means this process's, unless the model is already on a GPU.
         token: For the Hub. It is never saved.
     """
 
@@ -47,13 +50,15 @@ class Judge(Scorer):
         model: str | Path | PreTrainedModel | Served,
         question: str,
         labels: Sequence[str],
-        otherwise: str | None = None,
+        other: str | None = None,
         with_prompt: bool = False,
         *,
         max_tokens: int | None = None,
         tokenizer: str | PreTrainedTokenizerBase | None = None,
         revision: str | None = None,
-        dtype: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        quantization_config: BitsAndBytesConfig | Fields | None = None,
+        device: torch.device | str | None = None,
         token: str | None = None,
     ) -> None:
         if isinstance(model, Mapping):
@@ -70,8 +75,9 @@ class Judge(Scorer):
         if len(labels) < 2 or len(self._by_spelling) < len(labels) or "" in self._by_spelling:
             raise ValueError(f"labels={labels!r} must be two or more that differ in more than case and punctuation.")
         self.question, self.with_prompt, self.max_tokens = question, with_prompt, max_tokens
-        self.otherwise = None if otherwise is None else str(otherwise)
-        self.model = model if isinstance(model, Served) else Greedy(model, tokenizer, revision, dtype, token)
+        self.other = None if other is None else str(other)
+        loading = tokenizer, revision, dtype, quantization_config, device, token
+        self.model = model if isinstance(model, Served) else Greedy(model, *loading)
         own = [] if isinstance(self.model, Served) else self.model.control_tokens
         self._control = re.compile("|".join([_CONTROL, *(f"(?={re.escape(text)})." for text in own)]))
         self._known: dict[bytes, str] = {}
@@ -86,7 +92,7 @@ class Judge(Scorer):
         model = {"model": {"served": self.model.model}} if isinstance(self.model, Served) else self.model.to_dict()
         if not (self.kind and model):
             return None
-        options = {name: getattr(self, name) for name in ("question", "labels", "otherwise", "with_prompt")}
+        options = {name: getattr(self, name) for name in ("question", "labels", "other", "with_prompt")}
         return {"type": self.kind, **model, **options, "max_tokens": self.max_tokens}
 
     def __call__(
@@ -135,12 +141,12 @@ class Judge(Scorer):
         others = (rf"(?<!\w){re.escape(other)}(?!\w)" for other in self._by_spelling if other != _plain(first))
         if _plain(first) in self._by_spelling and not re.search("|".join(others), "".join(rest).casefold()):
             return self._by_spelling[_plain(first)]
-        if self.otherwise is None:
+        if self.other is None:
             raise ScorerError(
                 f"The judge answered {answer[:200]!r}, which is not one of {self.answers[:20]}. Give such answers a "
-                "label with otherwise=, raise max_tokens if it was cut off, or use a stronger model"
+                "label with other=, raise max_tokens if it was cut off, or use a stronger model"
             )
-        return self.otherwise
+        return self.other
 
 
 def _plain(answer: str) -> str:

@@ -58,7 +58,7 @@ def _named(source: Any) -> Any:
     return str(Path(source).resolve() if source and Path(source).is_dir() else source)
 
 
-class _SequenceModel(Scorer):
+class ModelScorer(Scorer):
     """Reads text with its own tokenizer. Text that overflows its window loses its start, with a warning."""
 
     def __init__(
@@ -82,7 +82,7 @@ class _SequenceModel(Scorer):
         hub = {"revision": revision, "token": token}
         if isinstance(model, str):
             options = {"dtype": self.dtype, "quantization_config": bits, "device_map": device}
-            self._network = load_classifier(model, hub, options)
+            self._network = self._load(model, hub, options)
         elif given := [name for name in _SAVED_OPTIONS if getattr(self, name)]:
             raise ValueError(f"{given[0]} applies to a model name, not to a loaded model.")
         else:
@@ -99,6 +99,8 @@ class _SequenceModel(Scorer):
         self._tokenizer = tokenizer
         config = self._network.config
         self._window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
+
+    _load = staticmethod(load_classifier)
 
     def to_dict(self) -> dict[str, Any] | None:
         if not (self.kind and isinstance(self.model, str) and isinstance(self.tokenizer, str | None)):
@@ -143,7 +145,7 @@ class _SequenceModel(Scorer):
         return run_by_length(ids, run, pad_id)
 
 
-class Classifier(_SequenceModel):
+class Classifier(ModelScorer):
     """A text classifier's likeliest label. Or the probability of one label, or whether that reaches a threshold.
 
     Args:
@@ -219,7 +221,7 @@ class Classifier(_SequenceModel):
         return self._logits(texts, columns)
 
 
-class RewardModel(_SequenceModel):
+class RewardModel(ModelScorer):
     """A one-output model's score of the prompt and completion, as in TRL's `reward_funcs`. Loads as `Classifier`."""
 
     kind = "reward_model"

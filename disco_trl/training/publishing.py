@@ -223,6 +223,7 @@ class PublishingTrainer(BaseTrainer):
         current = self.evaluation if self.evaluated_at == self.state.global_step else None
         fresh = {file for file in folders.ours(folder) if file.stat().st_mtime >= self._trained_at and not self._rescue}
         adapter = None if merged else SavedAdapter.find(str(folder), {})
+        figures = [folder / f"figures/{name}.png" for name in ("shares", "moments", "curves")]
         card = model_card(
             self.target,
             None if merged else network.model,
@@ -233,7 +234,7 @@ class PublishingTrainer(BaseTrainer):
             location=(place == Path(self.args.output_dir).resolve() and self.hub_model_id) or place.name,
             dataset_name=dataset_name,
             tags=[*self._tag_names, *tags],
-            figures=[name for name in ("moments", "curves") if current and folder / f"figures/{name}.png" in fresh],
+            figures=[figure for figure in figures if current and figure in fresh],
             vocabulary=network.vocabulary if adapter and adapter.tables(network.base) else None,
         )
         folders.write_card(folder, card)
