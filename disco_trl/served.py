@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
-from threading import BoundedSemaphore, Event
+from threading import BoundedSemaphore
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 from urllib.parse import urlsplit
 
@@ -107,17 +107,16 @@ class Served:
 
     def replies(self, queries: Sequence[Query]) -> Iterator[Reply]:
         """One for each query, in order. After a failure, no further request starts."""
-        failed, errors = Event(), []
+        errors: list[ServerError] = []
 
         def ask(query: Query) -> Reply:
             with self._slots:
-                if failed.is_set():
+                if errors:
                     raise errors[0]
                 try:
                     return self._ask(query)
                 except ServerError as error:
                     errors.append(error)
-                    failed.set()
                     raise
 
         # A wrong name, key or field then costs one request.

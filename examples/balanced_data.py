@@ -1,12 +1,8 @@
-"""A synthetic data set with exactly as many positive as negative reviews, and no training.
-
-Each label is a constraint, so rejection sampling gives the model's own distribution given that label.
-"""
+"""A synthetic data set with as many positive as negative reviews for each opening, no repeats, and no training."""
 
 import argparse
 from pathlib import Path
 
-from datasets import Dataset
 from reviews import SST2, openings
 
 from disco_trl import QRS, Target, scorers
@@ -17,13 +13,13 @@ parser.add_argument("--output_dir", default="runs/balanced-data")
 parser.add_argument("--prompts", type=int, default=16)
 options = parser.parse_args()
 
-rows = []
-for label in ("POSITIVE", "NEGATIVE"):
-    confident = scorers.Classifier(SST2, label, threshold=0.9, with_prompt=True)
-    target = Target(options.model, constraints=confident, max_completion_length=16)
-    samples = QRS(target).sample(2, openings()[: options.prompts])
-    rows += [
-        {"text": start + rest, "label": label} for start, rest in zip(samples.prompts, samples.completions, strict=True)
-    ]
-    print(f"{label}: {len(samples)} of {samples.diagnostics['drawn']} drawn; exact: {samples.diagnostics['exact']}")
-Dataset.from_list(rows).shuffle(0).to_json(Path(options.output_dir, "reviews.jsonl"))
+target = Target(
+    options.model,
+    features={"sentiment": scorers.Classifier(SST2, with_prompt=True)},
+    moments={"sentiment": "uniform"},
+    moments_by="prompt",
+    max_completion_length=16,
+)
+samples = QRS(target).sample(4, openings()[: options.prompts], quota=True, unique=True)
+print(f"{len(samples)} rows from {samples.diagnostics['drawn']} draws")
+samples.to_dataset().shuffle(0).to_json(Path(options.output_dir, "reviews.jsonl"))

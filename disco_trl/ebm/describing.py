@@ -82,7 +82,7 @@ def _markdown(value: object) -> str:
 
 
 def _phrase(data: Fields) -> str:
-    kind = data["type"]
+    kind: str = data["type"]
     if kind in ("and", "or", "not"):
         parts = [f"({_phrase(part)})" if "scorers" in part else _phrase(part) for part in data["scorers"]]
         return f"not: {' or '.join(parts)}" if kind == "not" else f" {kind} ".join(parts)

@@ -49,7 +49,8 @@ class Greedy(ModelScorer):
         return max(map(len, self._tokenizer(list(texts), add_special_tokens=False).input_ids))
 
     def answers(self, chats: list[Chat], max_tokens: int) -> list[str]:
-        network, rows, found = self._network.eval(), list(map(self._ids, chats)), {}
+        network, rows = self._network.eval(), list(map(self._ids, chats))
+        found: dict[int, str] = {}
         if not self._placed:
             self._place()
         order = sorted(range(len(rows)), key=lambda row: -len(rows[row]))

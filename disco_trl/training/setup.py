@@ -195,7 +195,7 @@ def build_target(
 
 
 def choose_divergence(args: GDCConfig, target: Target) -> Divergence:
-    pointwise = target.declaration.constraints or target.constrained or args.moment_columns
+    pointwise = target.constrained or bool(args.moment_columns)
     pointwise = pointwise or any(low == 1 or high == 0 for low, high in target.bounds.T)
     if args.constraint_rate and not pointwise:
         raise ValueError("constraint_rate is set, but there are no constraints.")
