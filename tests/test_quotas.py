@@ -134,7 +134,7 @@ def test_an_interrupted_stream_goes_on_to_the_same_counts(moments_by):
 def test_what_cannot_be_had_stops_soon_and_says_why():
     with pytest.warns(UserWarning, match="repeats"):
         samples = QRS(markov.target(0.6)).sample(50, "low", unique=True, seed=0)
-    assert len(samples) == 3 and samples.diagnostics["drawn"] < 3000
+    assert len(samples) == 3 and 1000 <= samples.diagnostics["repeats"] < samples.diagnostics["drawn"] < 3000
     with pytest.warns(UserWarning, match="lack 5 of 'first=z'"):
         samples = QRS(labelled(moments={"first": {"a": 0.5, "z": 0.5}})).sample(10, "low", quota=True, seed=0)
     assert counted(samples) == {"a": 5} and samples.diagnostics["drawn"] < 5000

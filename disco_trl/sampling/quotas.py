@@ -64,6 +64,7 @@ class Filling:
     Attributes:
         idle: The samples that were offered since one brought the group nearer to its counts.
         repeats: Those among them that only their text kept out.
+        all_repeats: The same, since the start.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Filling:
         self.open, self.axes, self.seen = open_rows, axes, seen
         self.low, self.high = bounds
         self.counts, self.left = np.zeros_like(self.low), open_rows.total()
-        self.idle = self.repeats = 0
+        self.idle = self.repeats = self.all_repeats = 0
         self._starts = np.cumsum([0, *(len(axis.names) for axis in axes)])
         self._short, self._effort = int(self.low.sum()), 1.0
 
@@ -127,6 +128,7 @@ class Filling:
     def _is_new(self, sample: Sample) -> bool:
         repeated = self.seen is not None and sample.text in self.seen
         self.repeats += repeated
+        self.all_repeats += repeated
         return not repeated
 
     def _places(self, sample: Sample) -> list[int]:

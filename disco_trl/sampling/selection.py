@@ -68,6 +68,7 @@ class Selection:
                     # Scarce labels come last, and a file that ended with them could not be split.
                     rows.append(sample := replace(sample, place=int(generator.integers(2**53))))
                 yield sample
+        repeats = sum(group.all_repeats for group in groups)
         for sample in rows:
             summary.add(sample)
             accepted[sample.index] += 1
@@ -75,6 +76,8 @@ class Selection:
             row: Record = {"prompt": text_of(prompt.asked), "exact": True}
             row |= supply.describe(index) if supply.drawn[index] else {}
             row["exact"] &= self._seen is None and not isinstance(owner[index], Balancing)
+            # Without `unique`, at most as many rows would have been others as there were repeats.
+            row |= {name: min(row[name] + repeats / total, 1.0) for name in ("tvd", "tvd_high") if name in row}
             # A source without the quotas' tilt would predict the base model's moments.
             estimates = {name: value for name, value in row.items() if not name.startswith("moment/")}
             summary.rows.append({**estimates, "drawn": supply.drawn[index], "accepted": accepted[index]})
@@ -85,6 +88,7 @@ class Selection:
             "method": self.sampler.method,
             "quota": self.quota,
             "unique": self._seen is not None,
+            "repeats": repeats,
         }
 
     def _prepare_quotas(self) -> None:
