@@ -10,6 +10,7 @@ nav:
   - Reading a run: reading-a-run.md
   - Jobs:
       - Bias across groups: bias.md
+      - Shares of answers: shares.md
       - Balanced synthetic data: balanced-data.md
       - Judges and hosted models: judges.md
       - RLHF: rlhf.md

@@ -52,6 +52,8 @@ EXAMPLES = {
     "sentiment_ppo.py": (["--max_steps", "1", "--batch_size", "4"], "runs/sentiment-ppo/model.safetensors"),
     "sentiment_with_moment.py": (["--max_completion_length", "3"], "runs/sentiment-with-moment/target.json"),
     "faithful_numerals.py": ([], "runs/faithful-numerals/target.json"),
+    "die.py": ([], "runs/die/target.json"),
+    "survey.py": ([], "runs/survey/target.json"),
     "chat_length.py": (["--fit_samples", "1024"], "runs/chat-length/target.json"),
     "balanced_data.py": (["--prompts", "1"], "runs/balanced-data/reviews.jsonl"),
     "fit_corpus.py": (["--max_completion_length", "4", "--fit_samples", "32768"], "runs/fit-corpus/target.json"),

@@ -10,8 +10,9 @@ from datasets import Dataset
 from trl import get_quantization_config
 
 from .. import scorers
+from ..ebm.declaration import goal_columns
 from ..lm.loading import load_model
-from .files import load_rows, read_lines
+from .files import load_rows, read_lines, read_shares
 from .options import Options
 from .servers import served
 
@@ -64,12 +65,22 @@ def resolve(options: Options) -> list:
         config.moments = load_rows(job.corpus, ["text", "completion"], ["prompt"])
     elif not isinstance(config.moments, dict | None):
         raise ValueError(f"moments must map feature names to means, not {config.moments!r}.")
+    else:
+        config.moments = config.moments and {name: _goal(name, goal) for name, goal in config.moments.items()}
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     given: Any = config.model_init_kwargs or {}
     config.model_init_kwargs = {key: value for key, value in loading.items() if value} | given
     return [
         data if isinstance(data, str) and ":" not in data else build_scorer(data) for data in job.reward_funcs or []
     ]
+
+
+def _goal(feature: str, goal: Any) -> Any:
+    """Shares may be `{file: PATH}`."""
+    path = goal.get("file") if isinstance(goal, dict) and len(goal) == 1 else None
+    if isinstance(path, str) and path.lower().endswith((".csv", ".tsv")):
+        return read_shares(Path(path).expanduser(), feature)
+    return goal
 
 
 def prompts(options: Options, evaluation: bool = False) -> Any:
@@ -81,7 +92,10 @@ def prompts(options: Options, evaluation: bool = False) -> Any:
     if source is None:
         return Dataset.from_dict({"prompt": job.prompts}) if job.prompts else None
     hub = {"name": job.dataset_config, "split": job.dataset_train_split, "streaming": job.dataset_streaming}
-    dataset = load_rows(source, [job.prompt_column], [group] if group else [], **hub)
+    features: Any = options.config.features or {}
+    choices = [scorer.column for scorer in features.values() if isinstance(scorer, scorers.Choice)]
+    others, goals = [name for name in (group, *choices) if name], goal_columns(options.config.moment_columns)
+    dataset = load_rows(source, [job.prompt_column], others, goals, **hub)
     if job.prompt_column != "prompt":
         dataset = dataset.remove_columns([*{"prompt"} & {*(dataset.column_names or ())}])
         dataset = dataset.rename_column(job.prompt_column, "prompt")

@@ -16,6 +16,8 @@ from ..scorers.base import suggestion
 
 _SEPARATORS, _TITLE_ROWS = ",;\t|", 20
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_TOTAL = re.compile(r"\W*((grand |sub-?)?totals?|sum|average|mean)\W*", re.IGNORECASE)
+_SHARE_COLUMNS = ("share", "shares", "percent", "percentage", "%", "share (%)", "share %")
 
 
 def read_text(path: Path) -> str:
@@ -32,9 +34,37 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
-def load_rows(source: str, main: Sequence[str], others: Sequence[str] = (), **hub: Any) -> Dataset | IterableDataset:
-    """A dataset that has one of the columns in `main`. Those and `others` are found in any letter case."""
-    path = Path(source).expanduser()
+def read_shares(path: Path, feature: str) -> dict[str, str]:
+    """From a sheet with a row for each label. They are under `label` or the feature's name, beside a `share` column."""
+    heads, shares = {"label", feature.casefold()}, {}
+    for line, raw in _table(path, ["label", feature]):
+        row = {name.casefold(): cell for name, cell in raw.items()}
+        label = row.pop(next(name for name in row if name in heads))
+        columns = list(row) if len(row) == 1 else [name for name in row if name in _SHARE_COLUMNS]
+        if len(columns) != 1:
+            raise ValueError(f"{path} needs one column named 'share' beside its labels. It has {list(raw)}.")
+        if _is_totals(label, raw):
+            continue
+        if not label or not row[columns[0]] or label in shares:
+            fault = f"repeats {label!r}" if label in shares else f"has no {'share' if label else 'label'}"
+            raise ValueError(f"{path}, line {line}, {fault}. Correct it, or delete the row.")
+        shares[label] = row[columns[0]]
+    return shares
+
+
+def _is_totals(main: object, row: dict) -> bool:
+    """Whether this is a sheet's row of totals. The word is in the main column, or in any if that is empty."""
+    return any(isinstance(cell, str) and _TOTAL.fullmatch(cell) for cell in ([main] if main else row.values()))
+
+
+def load_rows(
+    source: str, main: Sequence[str], others: Sequence[str] = (), goals: Sequence[str] = (), **hub: Any
+) -> Dataset | IterableDataset:
+    """A dataset that has one of the columns in `main`. Those, `others` and `goals` are found in any letter case.
+
+    A file that has columns of `goals` may have a row of their totals, which is left out.
+    """
+    path, others = Path(source).expanduser(), [*others, *goals]
     suffix = path.suffix.lower()
     if path.is_file() or suffix in _SUFFIXES:
         if suffix not in _SUFFIXES:
@@ -43,7 +73,7 @@ def load_rows(source: str, main: Sequence[str], others: Sequence[str] = (), **hu
             dataset = datasets.Dataset.from_parquet(str(path))
         else:
             read = _table if suffix in (".csv", ".tsv") else _lines if suffix == ".txt" else _json
-            dataset = _from_rows(path, list(read(path, main)), main, others)
+            dataset = _from_rows(path, list(read(path, main)), main, others, goals)
     elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         dataset = datasets.load_from_disk(str(path))
         if isinstance(dataset, dict):
@@ -72,10 +102,16 @@ def _spelled(names: Sequence[str], wanted: Sequence[str], where: object) -> list
     return found
 
 
-def _from_rows(path: Path, numbered: list[tuple[int, dict]], main: Sequence[str], others: Sequence[str]) -> Dataset:
+def _from_rows(
+    path: Path, numbered: list[tuple[int, dict]], main: Sequence[str], others: Sequence[str], goals: Sequence[str]
+) -> Dataset:
     rows = []
     for line, raw in numbered:
         row = dict(zip(_spelled(list(raw), [*main, *others], f"{path}, line {line},"), raw.values(), strict=True))
+        if goals and _is_totals(row.get(main[0]), row):
+            continue
+        # Goals differ in form from row to row, and a dataset's column has one type.
+        row |= {name: json.dumps(row[name]) for name in goals if not isinstance(row.get(name), str | None)}
         if not any(row.get(name) for name in main):
             hint = "" if {*main} & row.keys() else f" {suggestion(main[0], row)}"
             raise ValueError(f"{path}, line {line}, has no {main[0]!r}. Fill it in, or delete the row.{hint}")

@@ -82,7 +82,7 @@ class Options:
         """The files that the job reads. Word lists are named only until the scorers are built."""
         job, found = self.job, []
         pending: list = [job.dataset_name, job.eval_dataset_name, job.corpus, job.reward_funcs]
-        pending += [self.config.features, self.config.constraints]
+        pending += [self.config.features, self.config.constraints, self.config.moments]
         while pending:
             node = pending.pop()
             pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()

@@ -96,7 +96,7 @@ class PrefixFeatures(Stateful):
     def __init__(self, target: Target) -> None:
         declared = target.declaration
         self.target = target
-        self.pooled = len(declared.indicators) > _MOST_SHARES
+        self.pooled = len(declared.indicators) > _MOST_SHARES or bool(declared.moment_columns)
         self.moments = [] if self.pooled else list(declared.moments)
         self.names = list(dict.fromkeys([*self.moments, *declared.constraints]))
         scorers = len(self.names) + bool(declared.rewards) + self.pooled

@@ -67,11 +67,10 @@ class Declaration:
     def has_goals(self) -> bool:
         return bool(self.goals or self.moment_columns)
 
-    @property
+    @cached_property
     def goal_columns(self) -> list[str]:
         """The dataset columns that rows' goals are read from."""
-        sources = self.moment_columns.values()
-        return [column for source in sources for column in ([source] if isinstance(source, str) else source.values())]
+        return goal_columns(self.moment_columns)
 
     def column(self, name: str) -> int:
         """Of a feature, or of an indicator's feature."""
@@ -130,7 +129,7 @@ def declare(
             raise ValueError(f"{name!r} is a constraint, so its mean is 1 and cannot be {describe(*goal)}.")
     if moments_by is not None and not isinstance(moments_by, str):
         raise TypeError(f"moments_by is None, 'prompt' or a column name, not {moments_by!r}.")
-    columns = {name: _goal_columns(name, source) for name, source in (moment_columns or {}).items()}
+    columns = {name: _goal_source(name, source) for name, source in (moment_columns or {}).items()}
     for name in goals.keys() & columns.keys():
         raise ValueError(f"{name!r} has a goal in both moments and moment_columns. Keep one.")
     if columns and goals and moments_by is None:
@@ -150,7 +149,15 @@ def declare(
     return declaration
 
 
-def _goal_columns(name: str, source: object) -> str | dict[str, str]:
+def goal_columns(moment_columns: object) -> list[str]:
+    """All the columns that `moment_columns` names."""
+    if not isinstance(moment_columns, Mapping | None):
+        raise TypeError(f"moment_columns must be a dict by feature name, not {moment_columns!r}.")
+    sources = [_goal_source(name, source) for name, source in (moment_columns or {}).items()]
+    return [column for source in sources for column in ([source] if isinstance(source, str) else source.values())]
+
+
+def _goal_source(name: str, source: object) -> str | dict[str, str]:
     """One column, or a column by label."""
     if isinstance(source, str):
         return source

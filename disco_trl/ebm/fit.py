@@ -47,6 +47,12 @@ class GroupFit:
         return min((cap.log_kappa for cap in self.caps if cap.tvd <= share), default=-math.inf)
 
     @classmethod
+    def untilted(cls, names: list[str], row_goals: str) -> "GroupFit":
+        """A stand-in with λ = 0, whose errors have any use that needs precision fit it anew."""
+        lambdas, errors = dict.fromkeys(names, 0.0), dict.fromkeys(names, 1.0)
+        return cls(lambdas, errors, {}, 0, 0.0, (0.0, 1.0), (0.0, 1.0), 1, 1.0, 1.0, 1.0, (), row_goals)
+
+    @classmethod
     def from_plain(cls, record: Fields) -> "GroupFit":
         """Format 1 did not record how precise its fit was."""
         filled = {"moment_error": 1.0, "tvd_error": 0.5 / math.sqrt(max(record["ess"], 1)), "unseen": 0.0, **record}

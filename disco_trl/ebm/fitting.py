@@ -12,12 +12,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..kinds import Prompts
+from ..lm.prompts import Prompt
 from ..maths.groups import index_of, members
 from ..scorers.calling import text_of
 from .boundaries import settle
 from .drawing import blocks
-from .fit import Precision
+from .fit import GroupFit, Precision
 from .judging import DEPTH, Judgement, Tally, judge, lone_label_feature
+from .listed_fit import fit_listed
+from .listing import listed_feature
 from .population import Population
 from .proposal import Sampler
 from .records import Drawn
@@ -38,6 +41,8 @@ GOOD_ESS, WORKABLE_ESS = 40.0, 6.0
 UNASKED_SAMPLES = 32_768
 # A label that so many draws have not shown needs a proposal, not more of them.
 _FOR_LABELS, _PER_LABEL = 8192, 128
+# Where answers are listed, draws serve only for other spellings, and a fit starts with this share of its usual pool.
+_FOR_UNLISTED = 1 / 16
 QUIET_SECONDS = 2
 _PER_PROMPT, _PER_GROUP, _STAGES = 64, 8192, 3
 
@@ -78,7 +83,9 @@ class Fitter:
         groups = population.groups
         missing, self._batches = {group: own for group, own in groups.items() if not target.is_fitted(own.first)}, []
         try:
-            if missing:
+            if missing and listed_feature(target) and sampler.draws_from(target.reference):
+                self._fit_listed(missing)
+            elif missing:
                 sampler = ready(sampler, target, population, self.seed)
                 self._warn(self._fit(missing, sampler, adapt), refits=adapt is not None)
         except BaseException:
@@ -86,6 +93,27 @@ class Fitter:
             raise
         target.populations = {**groups, **target.populations, **missing}
         return Drawn.join(self._batches) if self._batches else None
+
+    def fit_in_passing(self, prompts: list[Prompt], sampler: Sampler) -> None:
+        """Fit the rows that have no λ yet, on a few times `num_samples` at most, for a step that cannot wait or fail.
+
+        A row whose goals those samples do not reach gets the nearest λ, and one with no passing sample gets none.
+        """
+        target = self.target
+        if not (new := [prompt for prompt in dict.fromkeys(prompts) if not target.is_fitted(prompt)]):
+            return
+        searches = self._start(Population.of(target, new, self.seed).groups)
+        each = 4 * _wanted(searches) // len(searches)
+        budget = _Budget(2 * each * len(searches), 2 * each * len(searches), each)
+        with _progress(sampler) as bar:
+            while self._draw(searches, sampler, budget, bar, keep=False):
+                for search in searches.values():
+                    search.update(Aim(WORKABLE_ESS, depth=0), sampler.draws_from(target.reference), each)
+        fits = {
+            group: search.judgement.fit or GroupFit.untilted(search.target.steered, search.target.declaration.row_goals)
+            for group, search in searches.items()
+        }
+        target.report = target.report.with_groups(fits)
 
     def search(
         self,
@@ -125,6 +153,14 @@ class Fitter:
             within = self.target.within(pool.prompts[int(rows[0])])
             found[group] = judge(within, tally, tally.untilted(within), float(complete))
         return found
+
+    def _fit_listed(self, groups: Mapping[str, Population]) -> None:
+        first = math.ceil(self.num_samples * _FOR_UNLISTED * (4 if self.precise else 1))
+        most = self.max_samples or (UNASKED_SAMPLES if self.precise else self.num_samples)
+        found, drawn = fit_listed(self.target, groups, first, most, Precision.for_rows(math.inf), self.seed)
+        _refuse_judged(found)
+        self.drawn += drawn
+        self.target.report = self.target.report.with_groups({g: own.fit for g, own in found.items() if own.fit})
 
     def _fit(
         self, groups: Mapping[str, Population], sampler: Sampler, adapt: Callable[[Drawn], Sampler] | None
@@ -258,8 +294,12 @@ def _rare(searches: Searches) -> bool:
 
 
 def _refuse(searches: Searches) -> None:
-    for group, search in searches.items():
-        if problem := search.judgement.problem:
+    _refuse_judged({group: search.judgement for group, search in searches.items()})
+
+
+def _refuse_judged(judgements: Mapping[str, Judgement]) -> None:
+    for group, judgement in judgements.items():
+        if problem := judgement.problem:
             raise UnreachableError(
                 f"{f'In group {group!r}: ' * bool(group)}{problem} Check the scorers and change the goal, or pass a "
                 "proposal that reaches further."

@@ -130,7 +130,10 @@ def _shares(where: str, table: Mapping, known: list[str] | None, spare: list[str
         shares = {label: (round(low / 100, 15), round(high / 100, 15)) for label, (low, high) in shares.items()}
     for (label, goal), (_, typed) in zip(shares.items(), cells, strict=True):
         if any(math.isfinite(side) and not 0 <= side <= 1 for side in goal):
-            raise ValueError(f"{where}, for {label!r}, is {typed!r}. A share is from 0 to 1, or a percentage with %.")
+            raise ValueError(
+                f"{where}, for {label!r}, is {typed!r}. A share is from 0 to 1, or a percentage. Percentages need "
+                "their % unless they sum to 100."
+            )
     return _summed(where, shares, known, spare)
 
 

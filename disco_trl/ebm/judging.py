@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -156,6 +157,18 @@ def lone_label_feature(target: "Target") -> str | None:
     return owners.pop() if len(owners) == 1 else None
 
 
+def label_tilts(
+    target: "Target", feature: str, tally: Tally, log_weights: Tensor, share: float = 1.0, sampled: Tensor | None = None
+) -> tuple[Masses, Solution, Tensor]:
+    """The pool's mass on each label, the λ that gives it the declared shares, and each entry's λ·φ."""
+    declared, names = target.declaration, target.steered
+    label = positions(tally.features[:, declared.column(feature)], [declared.indicators[name][1] for name in names])
+    noisy = np.ones(len(tally)) if sampled is None else sampled.numpy()
+    masses = Masses.of(label.numpy(), log_weights.numpy(), tally.slot.numpy(), len(names), noisy)
+    solution = solve_shares(masses, *target.bounds, share)
+    return masses, solution, torch.from_numpy(np.r_[solution.lambdas, 0])[label]
+
+
 def _judge_shares(
     target: "Target",
     feature: str,
@@ -167,16 +180,10 @@ def _judge_shares(
     listed: Tensor | None,
 ) -> Judgement:
     """`judge`, in time and memory that grow with the samples plus the labels, and not with their product."""
-    names, declared, slot, (low, high) = target.steered, target.declaration, tally.slot, target.bounds
-    label = positions(tally.features[:, declared.column(feature)], [declared.indicators[name][1] for name in names])
+    names, declared, slot = target.steered, target.declaration, tally.slot
     used = torch.ones(len(tally), dtype=torch.bool)
-    sampled = (used if listed is None else ~listed).numpy()
-
-    def fitted(log_weights: Tensor) -> tuple[Masses, Solution, Tensor]:
-        masses = Masses.of(label.numpy(), log_weights.numpy(), slot.numpy(), len(names), sampled)
-        solution = solve_shares(masses, low, high, share)
-        return masses, solution, torch.from_numpy(np.r_[solution.lambdas, 0])[label]
-
+    sampled = used if listed is None else ~listed
+    fitted = partial(label_tilts, target, feature, tally, share=share, sampled=sampled)
     masses, solution, tilts = fitted(untilted)
     if solution.interior and listed is None and len(masses.shares) > 1:
         kept = stopped(untilted + tilts, slot, depth)

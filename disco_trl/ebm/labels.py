@@ -30,6 +30,8 @@ def codes(labels: Iterable[str]) -> Tensor:
 
 def positions(column: Tensor, labels: list[str]) -> Tensor:
     """Each sample's place among the labels, or their number if it has another."""
+    if not labels:
+        return torch.zeros(len(column), dtype=torch.long)
     ordered, order = codes(labels).sort()
     nearest = torch.searchsorted(ordered, column.contiguous()).clamp(max=len(labels) - 1)
     return torch.where(ordered[nearest] == column, order[nearest], len(labels))

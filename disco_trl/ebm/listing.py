@@ -48,6 +48,11 @@ class Lister:
         self.lm, self.choice, self._texts = lm, choice, Texts(lm)
         self._known: dict[tuple, list[Ids]] = {}
 
+    @classmethod
+    def of(cls, target: "Target") -> "Lister":
+        """For a target that has a `listed_feature`."""
+        return cls(target.reference, choices(target)[listed_feature(target) or ""])
+
     def __call__(self, prompts: list[Prompt]) -> tuple[Completions, Tensor]:
         """Each prompt's distinct answers, and the place of each one's prompt among those given."""
         answers = [self._answers(prompt) for prompt in prompts]
@@ -78,6 +83,12 @@ class Lister:
                 "tokens, so no completion could be that option. Raise it."
             )
         return [(*ids[:-1], stop) for ids in whole for stop in dict.fromkeys([ids[-1], *stops[:_MOST_STOPS]])]
+
+
+def scored_answers(target: "Target", answers: Completions) -> Drawn:
+    """With the scorers' values and log a, computed in this process."""
+    log_a = target.reference.score(*answers.sequences)
+    return Drawn(**target.with_scores(answers).columns(), log_q=log_a, log_a=log_a)
 
 
 def is_listed(batch: Completions, answers: Completions) -> Tensor:
@@ -111,13 +122,13 @@ class ListedPool:
 
         def work() -> Drawn | None:
             own = answers[lm.world.share(len(answers))]
-            if not len(own):
-                return None
-            log_a = lm.score(*own.sequences)
-            return Drawn(**target.with_scores(own).columns(), log_q=log_a, log_a=log_a)
+            return scored_answers(target, own) if len(own) else None
 
-        batch = Drawn.join(lm.world.run_models(work))
-        return cls(batch, slot, torch.ones(len(batch), dtype=torch.bool), total(batch.log_a))
+        return cls.of(Drawn.join(lm.world.run_models(work)), slot)
+
+    @classmethod
+    def of(cls, answers: Drawn, slot: Tensor) -> "ListedPool":
+        return cls(answers, slot, torch.ones(len(answers), dtype=torch.bool), total(answers.log_a))
 
     def with_samples(self, target: "Target", prompts: list[Prompt], counts: list[int], *seed: object) -> "ListedPool":
         """With so many more draws of each prompt from the base model."""

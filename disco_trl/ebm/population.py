@@ -55,6 +55,10 @@ class Population:
         self._encoded.extend(self.target.reference.encode(self.source[index] for index in new))
         return self._encoded[:count]
 
+    def head(self, count: int) -> "Population":
+        """Only the first `count` prompts."""
+        return Population(self.target, self.source, self.order[:count], self.endless)
+
     def share(self, count: int) -> float:
         """The share of all prompts that the first `count` are."""
         return 0.0 if self.endless else min(count / len(self), 1.0)

@@ -258,6 +258,11 @@ class Target:
         return self.declaration.moments_by is not None
 
     @property
+    def by_row(self) -> bool:
+        """Whether each row brings goals for itself alone, so that it need not be fitted until it is met."""
+        return bool(self.declaration.moment_columns) and self.declaration.moments_by == "prompt"
+
+    @property
     def bounds(self) -> np.ndarray:
         """The lows and highs of the steered features, `(2, steered)`."""
         moments = dict(self.declaration.moments)

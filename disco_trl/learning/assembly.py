@@ -18,6 +18,7 @@ from .controllers.refit import Refit
 from .controllers.sharpening import Sharpening
 from .controllers.stopping import Stopping
 from .estimators import Estimator, FDivergence, ReverseKL
+from .listed import ListedLearner
 from .probe import StepProbe
 from .solved import Solved
 from .step import Learner
@@ -43,6 +44,7 @@ def assemble(
     proposal: Sampler | None = None,
     lagged: bool = False,
     restorable: bool = True,
+    listed: bool = False,
 ) -> Learner:
     """Arguments are named as in `GDCConfig`, or in the part that takes them. By default, every controller is off."""
     critic: Critic
@@ -57,7 +59,7 @@ def assemble(
         critic = TokenCritic(target, seed, twisted, token_calls if twisted else 0)
         estimator = FDivergence(divergence, token_credit)
     weights = TrainedWeights(policy.network.model, restorable)
-    return Learner(
+    return (ListedLearner if listed else Learner)(
         target=target,
         world=policy.world,
         weights=weights,

@@ -60,7 +60,8 @@ class Evaluation:
     def against(cls, target: Target, own: Census, base: Census) -> "Evaluation":
         """Also the divergences from a fitted target. `base` holds a's samples of the same prompts."""
         if target.declaration.moment_columns:
-            target.cover(list(dict.fromkeys(own.panel.samples.prompts)), own.size)
+            rows = list(dict.fromkeys(own.panel.samples.prompts))
+            target.cover(rows if target.by_row else own.population, own.size)
         found = distances(target, own.lm, own.panel, base.panel)
 
         def measured(census: Census, moved: Estimate, estimates: dict[str, Estimate]) -> "Evaluation":

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..ebm.listed_fit import from_list
 from ..ebm.population import STREAM_ROWS, Population, count_of
 from ..ebm.proposal import AnyProposal, as_sampler
 from ..ebm.records import Scored
@@ -99,7 +100,7 @@ class TargetSampler:
             head = list(islice(rest := iter(rows), STREAM_ROWS))
             rows = chain(head, rest)
         asked = Population.of(self.target, head, seed)
-        self.sampler = ready(self.sampler, self.target, asked, seed)
+        self.sampler = from_list(ready(self.sampler, self.target, asked, seed), self.target, asked, seed)
         return asked, rows
 
     def _blocks(self, rows: Iterable, size: int) -> Iterator[dict[int, Prompt]]:

@@ -40,6 +40,8 @@ class Assessor:
         dataset = self.train_dataset if dataset is None else dataset
         if self._base is None or self._base[0] is not dataset or self._base[1].size != args.eval_samples:
             population = self._covered(dataset)
+            if target.by_row and dataset is self.train_dataset:  # Each row is a goal, and needs samples of its own.
+                population = population.head(max(args.eval_samples // 16, 32))
             self._base = dataset, self._census(population, Sampler(target.reference), args.seed, "base")
         base = self._base[1]
         own = self._census(base.population, self.policy(), args.seed + step, "policy")
@@ -54,7 +56,7 @@ class Assessor:
 
     def sampler(self, prompts: Prompts) -> QRS:
         """For these prompts, with the policy as proposal."""
-        if self.target.declaration.moments:
+        if self.target.declaration.has_goals:
             rows = as_rows(prompts)
             self._covered(self.train_dataset if iter(rows) is rows else prompts)  # A generator serves only once.
         return QRS(self.target, self.policy(), self.args.max_fit_samples)
@@ -69,7 +71,7 @@ class Assessor:
 
     def _covered(self, prompts: Prompts) -> Population:
         population = Population.of(self.target, prompts, self.args.seed)
-        if self.target.declaration.moments:
+        if self.target.declaration.has_goals and not self.target.by_row:
             if not self.target.populations:
                 self.fit(self.train_dataset)
                 self.target.cover(self.train_dataset)  # A resumed run has λ, but not yet the prompts to refine it on.

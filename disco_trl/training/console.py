@@ -9,15 +9,19 @@ from ..ebm.declaration import describe
 from ..ebm.target import Target
 
 _MOST_MOMENTS = 8
+# Each of our logs holds one of these.
+_OURS = ("kl_pi_a", "kl_p_pi")
 _AFTER_MOMENTS = ("constraint_rate", "reward", "kl_p_pi", "kl_pi_a", "length", "learning_rate", "epoch")
 
 
 def short(logs: Mapping[str, float], target: Target) -> dict[str, float | str]:
     """The loss, the moments beside their goals, and a few other figures. Other kinds of log are left whole."""
-    prefix = next((name.removesuffix("kl_pi_a") for name in logs if name.endswith("kl_pi_a")), None)
+    prefix = next((name.removesuffix(end) for name in logs for end in _OURS if name.endswith(end)), None)
     if prefix is None:
         return dict(logs)
     line: dict[str, float | str] = {"loss": logs["loss"]} if "loss" in logs else {}
+    distances = (f"{prefix}share_distance/{name}" for name in target.declaration.features)
+    line |= {key: logs[key] for key in distances if key in logs}
     for name, goal in list(target.declaration.moments.items())[:_MOST_MOMENTS]:
         if (key := f"{prefix}moment/{name}") in logs:
             groups = [logs[own] for group in target.report.groups if (own := f"{key}/{group}") in logs]

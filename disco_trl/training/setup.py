@@ -14,6 +14,7 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, set_seed
 
 from ..devices import is_movable
 from ..ebm.declaration import named_rewards
+from ..ebm.listing import listed_feature
 from ..ebm.proposal import sibling
 from ..ebm.target import Target
 from ..lm.checks import Precision, check_adapters, choose_shortcuts
@@ -192,6 +193,12 @@ def build_target(
     separate = [] if ref_model is None else [reference.network.model]
     policy.world = reference.world = world_of(trainer.accelerator, lambda: [trainer.model_wrapped, *separate])
     return policy, target
+
+
+def learns_from_list(args: GDCConfig, target: Target, has_proposal: bool) -> bool:
+    """Whether the exact gradient of a `Choice` replaces sampling. Any setting that is about sampling says no."""
+    about_sampling = has_proposal or args.use_vllm or args.proposal != "policy" or args.constraint_rate
+    return bool(listed_feature(target)) and args.divergence in (None, "kl") and not about_sampling
 
 
 def choose_divergence(args: GDCConfig, target: Target) -> Divergence:

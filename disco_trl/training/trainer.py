@@ -42,12 +42,15 @@ from .console import shorten_console
 from .data import Prompts, Schedule
 from .display import show_samples
 from .persistence import PersistentTrainer
-from .setup import TRAINED_COPIES, build_target, choose_divergence, load_policy, with_aliases
+from .setup import TRAINED_COPIES, build_target, choose_divergence, learns_from_list, load_policy, with_aliases
 from .vllm import EngineSampler
 
 logger = logging.getLogger(__name__)
 
 Reward: TypeAlias = Callable | str | PreTrainedModel
+
+# With goals by row: the rows that are fitted before training, and the fewest samples for any other.
+_FIRST_ROWS, _ROW_SAMPLES = 8, 32
 
 
 class DistributionalTrainer(PersistentTrainer):
@@ -133,6 +136,8 @@ class DistributionalTrainer(PersistentTrainer):
         given = None if isinstance(given, PendingSampler) else given
         self._vllm = EngineSampler.start(self.policy, args, self.accelerator) if args.use_vllm else None
         self._engine_has_base = args.use_vllm and ref_model is None and not args.ref_adapter_name
+        self._listed = learns_from_list(args, self.target, proposal is not None)
+        self.divergence = "kl" if self._listed else self.divergence
         check_divergence(self.divergence, self.target)
         self.learner = assemble(
             self.policy,
@@ -152,6 +157,7 @@ class DistributionalTrainer(PersistentTrainer):
             proposal=self._vllm or given,
             lagged=args.proposal == "lagged",
             restorable=not self.is_deepspeed_enabled,
+            listed=self._listed,
         )
         self.updater = Updater(self.policy, self.accelerator, args.per_device_train_batch_size, args.epsilon, model)
         shorten_console(self, self.target)
@@ -203,7 +209,11 @@ class DistributionalTrainer(PersistentTrainer):
     ) -> tuple[list[dict[str, list[Prompt]]], None]:
         """The updater accumulates over its own chunks, so the last micro-batch carries the whole step's prompts."""
         prompts = self.schedule.at(self.state.global_step)
-        if (self.target.steered or self.args.moment_columns) and not all(map(self.target.is_fitted, set(prompts))):
+        target = self.target
+        if target.by_row:
+            if not self._listed:
+                self._fit_rows(prompts)
+        elif (target.steered or self.args.moment_columns) and not all(map(target.is_fitted, set(prompts))):
             self._fit(list(dict.fromkeys(prompts)))  # A stream has reached a new group.
         return [*[{}] * (num_batches - 1), {"prompts": prompts}], None
 
@@ -302,6 +312,9 @@ class DistributionalTrainer(PersistentTrainer):
     def _fit(self, prompts: Prompts | Population | None, adapt: Callable[[Drawn], Sampler] | None = None) -> None:
         """Fit the groups that have no λ yet. A rough λ is enough for those that training will refit."""
         args, target = self.args, self.target
+        if target.by_row:  # Every row's goals are read now, and a few are fitted, to refuse what is out of reach.
+            population = Population.of(target, prompts, args.seed)
+            prompts = population if len(population.groups) <= _FIRST_ROWS else population.head(_FIRST_ROWS)
         if not target.report.groups or target.grouped:
             fitter = Fitter(target, args.fit_samples or FIT_SAMPLES, args.max_fit_samples, args.seed)
             served = self._engine_has_base and not self.state.global_step  # Until training moves it.
@@ -313,6 +326,15 @@ class DistributionalTrainer(PersistentTrainer):
         args = self.args
         default = CALLS if args.max_steps < 0 else min(CALLS, args.max_steps * self.schedule.samples // 4)
         return default if args.token_calls is None else args.token_calls
+
+    def _fit_rows(self, prompts: list[Prompt]) -> None:
+        """Fit a step's new rows. The fewer rows there are, the more often each is met, and the more it gets."""
+        args, rows = self.args, len({prompt.key for prompt in prompts if not self.target.is_fitted(prompt)})
+        if rows:
+            each = max(16 * (args.fit_samples or FIT_SAMPLES) // (self.prompts.size or 10**6), _ROW_SAMPLES)
+            fitter = Fitter(self.target, each * rows, None, args.seed + self.state.global_step + 1)
+            fitter.fit_in_passing(prompts, self._fit_sampler)
+            self.fit_samples_drawn += fitter.drawn
 
     def _policy_sampler(self) -> Sampler:
         """The engine with the latest weights, or else our own decoder."""
