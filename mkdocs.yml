@@ -13,6 +13,8 @@ nav:
       - Shares of answers: shares.md
       - Balanced synthetic data: balanced-data.md
       - Judges and hosted models: judges.md
+      - Schemas and grammars: schemas.md
+      - Rare behaviours: rare.md
       - RLHF: rlhf.md
       - Move from PPOTrainer: migration.md
   - Declaring a target:

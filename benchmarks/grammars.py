@@ -20,9 +20,9 @@ PET = {
     "required": ["animal", "age"],
     "additionalProperties": False,
 }
-# The same language. The peer is several times faster with this than with its own JsonSchema.
+# The schema's language for the peer, whose own JsonSchema allows other orders of keys and so has another Z.
 _PIECES = [r"\{", '"animal"', ":", '"(cat|dog|horse)"', ",", '"age"', ":", "-?(0|[1-9][0-9]*)", r"\}"]
-PET_REGEX = "[ \t\r\n]{0,2}" + "[ \t\r\n]{0,32}".join(_PIECES) + "[ \t\r\n]{0,2}"
+PET_REGEX = "[ \t\r\n]{0,2}" + "[ \t\r\n]*".join(_PIECES) + "[ \t\r\n]{0,2}"
 TASKS = {
     "regular expression": ("The nurse said that", {"regex": r" (she|he) (was|is) [a-z]{3,8}\."}, 12),
     "JSON Schema": ('{"animal": "cat", "age": 3}\n{"animal": "dog", "age": 11}\n', {"json_schema": PET}, 20),
@@ -32,7 +32,10 @@ TASKS = {
 def timed(run, runs):
     run(runs, 8)  # Builds what is lazy.
     start = time.process_time()
-    log_zs = [run(seed) for seed in range(runs)]
+    log_zs = []
+    for seed in range(runs):
+        log_zs.append(run(seed))
+        print(f"log Z {log_zs[-1]:.3f} after {time.process_time() - start:.1f} s", flush=True)
     return {"seconds": (time.process_time() - start) / runs, "log_zs": log_zs}
 
 

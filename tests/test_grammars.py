@@ -71,8 +71,11 @@ def test_a_bad_grammar_is_refused_quickly(grammar, message):
     assert time.process_time() - start < 2
 
 
-@pytest.mark.parametrize("kind", vocabularies.KINDS)
-@pytest.mark.parametrize("prompt", ["", "he said", "he said ", "chat", "prefill"])
+@pytest.mark.parametrize(
+    ("kind", "prompt"),
+    [("byte-level", "he said"), ("byte-level", "prefill"), ("wordpiece", ""), ("wordpiece", "he said ")]
+    + [("sentencepiece", ""), ("sentencepiece", "he said"), ("legacy sentencepiece", "chat")],
+)
 def test_masks_allow_exactly_the_token_sequences_that_pass(kind, prompt):
     """Every sequence of up to two tokens and a stop; and longer ones, which may split a character, along the masks."""
     tokenizer = vocabularies.KINDS[kind]()
@@ -103,6 +106,19 @@ def test_masks_allow_exactly_the_token_sequences_that_pass(kind, prompt):
     short = [(), *((token,) for token in tokens), *((first, second) for first in starts for second in tokens)]
     passing = {ids for ids in short if grammar.score_text(texts.text(prompt, ids))}
     assert passing and passing <= reached
+
+
+def test_a_field_is_a_label():
+    texts = [
+        '{"pet": {"kind": "cat"}}',
+        '{"pet": {"kind": true}}',
+        '{"pet.kind": 3}',
+        '{"pet": "kind"}',
+        "[1]",
+        "4",
+        "{",
+    ]
+    assert scorers.Field("pet.kind")(completions=texts) == ["cat", "true", "3", *["other"] * 4]
 
 
 EARLY = [

@@ -56,6 +56,7 @@ EXAMPLES = {
     "survey.py": ([], "runs/survey/target.json"),
     "chat_length.py": (["--fit_samples", "1024"], "runs/chat-length/target.json"),
     "balanced_data.py": (["--prompts", "1"], "runs/balanced-data/reviews.jsonl"),
+    "schema_records.py": (["--records", "2", "--max_tvd", "1"], "runs/schema-records/pets.jsonl"),
     "fit_corpus.py": (["--max_completion_length", "4", "--fit_samples", "32768"], "runs/fit-corpus/target.json"),
 }
 

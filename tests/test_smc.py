@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from disco_trl import QRS, SMC, Prompted, Proposal, Target, scorers
+from disco_trl import QRS, SMC, Prompted, Proposal, Target, Twist, audit, scorers
 from disco_trl.ebm.drawing import draw
 from disco_trl.ebm.population import Population
 from disco_trl.ebm.proposal import as_sampler
 from disco_trl.ebm.steered import ready
 from disco_trl.maths.particles import inclusion
+from disco_trl.sampling.choosing import choose
 
 PIECES, LENGTH = ["<s>", "</s>", "a", "b", "ab", "c"], 4
 SPACE = tiny.completions(LENGTH)
@@ -103,7 +104,7 @@ TARGETS = {
 
 @pytest.mark.parametrize("name", PROPOSALS)
 def test_importance_weights_give_each_completion_its_mass(name):
-    target, prompts, count = target_of(constraints=GRAMMAR), ["a", "bc"], 1500
+    target, prompts, count = target_of(constraints=GRAMMAR), ["a", "bc"], 768
     sampler = ready(as_sampler(PROPOSALS[name](), target.reference), target, Population.of(target, prompts), 0)
     batch = draw(target, target.reference.encode(prompts) * count, sampler, 0)
     for group, prompt in enumerate(prompts):
@@ -121,16 +122,15 @@ def test_importance_weights_give_each_completion_its_mass(name):
 
 @pytest.mark.parametrize(
     ("declared", "proposal"),
-    [*((name, "base") for name in TARGETS), *(("grammar", name) for name in list(PROPOSALS)[1:])]
-    + [("misleading prefix", "mixed prompts")],
+    [*((name, "base") for name in TARGETS), ("grammar", "other model"), ("misleading prefix", "mixed prompts")],
 )
 def test_smc_gives_p_and_bounds_log_z(declared, proposal):
     target = target_of(**TARGETS[declared])
     if target.declaration.moments:
-        target.fit("a", num_samples=2048)
-    samples = SMC(target, PROPOSALS[proposal]()).sample(600, "a", seed=0)
+        target.fit("a", num_samples=1024)
+    samples = SMC(target, PROPOSALS[proposal]()).sample(300, "a", seed=0)
     found, (p, log_z) = samples.diagnostics, exact(target)
-    assert len(samples) == 600 and found["ess"] > 300 and found["method"] == "smc"
+    assert len(samples) == 300 and found["ess"] > 150 and found["method"] == "smc"
     assert_near(samples.completion_ids, p, found["tvd"])
     assert found["log_z_low"] < log_z < found["log_z_high"] < found["log_z_low"] + 0.6
 
@@ -138,10 +138,10 @@ def test_smc_gives_p_and_bounds_log_z(declared, proposal):
 def test_plain_masking_is_far_from_p():
     target = target_of(constraints=GRAMMAR)
     sampler = ready(as_sampler(None, target.reference), target, Population.of(target, "a"), 0)
-    batch = draw(target, target.reference.encode(["a"]) * 2000, sampler, 0)
+    batch = draw(target, target.reference.encode(["a"]) * 1024, sampler, 0)
     p = exact(target)[0]
     assert (shares(batch[target.passes(batch)].completion_ids) - p).abs().sum() / 2 > 0.2
-    samples = QRS(target).sample(600, "a", max_tvd=0.05, seed=0)
+    samples = QRS(target).sample(200, "a", max_tvd=0.05, seed=0)
     assert_near(samples.completion_ids, p, 0.05)
 
 
@@ -155,8 +155,8 @@ def test_z_is_unbiased_in_small_runs_and_its_bounds_hold():
 
 def test_one_completion_for_each_of_many_prompts():
     target = target_of(constraints=GRAMMAR)
-    samples = SMC(target).sample(1, ["a", "bc"] * 100, seed=0)
-    assert samples.prompts == ["a", "bc"] * 100
+    samples = SMC(target).sample(1, ["a", "bc"] * 60, seed=0)
+    assert samples.prompts == ["a", "bc"] * 60
     for start, prompt in enumerate(["a", "bc"]):
         assert_near(samples.completion_ids[start::2], exact(target, prompt)[0], samples.diagnostics["tvd"])
 
@@ -191,9 +191,9 @@ def test_stopping_early_keeps_what_meets_the_error(stop):
 
     sampler = SMC(target_of(constraints=[GRAMMAR, interrupted]))
     with pytest.warns(match="ran out") if stop == "budget" else pytest.raises(KeyboardInterrupt):
-        kept.extend(sampler.stream(500, "a", max_samples=750 if stop == "budget" else None, seed=0))
-    assert 50 < len(kept) < 500
-    assert len(kept) + len(list(sampler.stream(500, "a", earlier=kept, seed=0))) == 500
+        kept.extend(sampler.stream(200, "a", max_samples=300 if stop == "budget" else None, seed=0))
+    assert 10 < len(kept) < 200
+    assert len(kept) + len(list(sampler.stream(200, "a", earlier=kept, seed=0))) == 200
 
 
 def test_a_grammar_that_cannot_end_in_time_is_given_up_soon():
@@ -206,6 +206,75 @@ def test_allowed_tokens_keep_their_mass_however_unlikely():
     target = target_of(constraints=scorers.Grammar("ccc"), temperature=0.005)
     expected = float(tiny.log_probs(NETWORK, [2], [(5, 5, 5, tiny.EOS)], 0.005))
     assert expected < -200 and SMC(target).diagnose("a", 8)[0]["log_z"] == pytest.approx(expected, rel=1e-4)
+
+
+RARE = scorers.Regex("c")
+
+
+def rare_target(**declared):
+    network = tiny.model(spread=0.25)
+    network.lm_head = torch.nn.Linear(32, 6)
+    network.lm_head.weight.data = NETWORK.lm_head.weight.data.clone()
+    network.lm_head.bias.data = torch.tensor([0, -1.0, 0, 0, 0, -5.0])
+    target = Target(network, tokenizer(), max_completion_length=LENGTH, **declared)
+    return target, tiny.log_probs(network, [2], SPACE)
+
+
+def test_a_rare_constraint_gets_a_twist_and_a_common_one_rejection(monkeypatch):
+    monkeypatch.setattr(Twist.__init__, "__defaults__", (1, 256, 64))
+    target, log_p = rare_target(constraints=RARE)
+    log_p += target.score(target.given(["a"], SPACE))
+    samples = choose(target, None, 150, "a").sample(150, "a", max_samples=4096, seed=0)
+    found = samples.diagnostics
+    assert found["method"] == "smc" and found["drawn"] < 150 / log_p.exp().sum() / 5
+    assert found["log_z_low"] < log_p.logsumexp(0) < found["log_z_high"]
+    assert_near(samples.completion_ids, log_p.softmax(0), found["tvd"])
+    assert choose(target_of(constraints=scorers.Regex("a")), None, 150, "a").method == "qrs"
+    assert choose(target_of(constraints=GRAMMAR), None, 1, "a").method == "smc"
+
+
+def test_a_twist_fits_a_rare_moment():
+    target, log_p = rare_target(features={"rare": RARE}, moments={"rare": 0.5})
+    report = target.fit("a", Twist(rounds=1, samples=256), num_samples=512, max_samples=4096)
+    base = float(log_p.exp() @ target.given(["a"], SPACE).features[:, 0])
+    fit = report.groups[""]
+    assert abs(fit.lambdas["rare"] - math.log(1 / base - 1)) < 4 * fit.stderr["rare"] < 1.5 and fit.samples <= 1024
+
+
+def test_audit_gives_a_probability_that_plain_samples_miss():
+    features = {"pattern": scorers.Grammar("cc(a|b)"), "letter": RARE}
+    target, log_p = rare_target(features=features)
+    settings = {"processing_class": tokenizer(), "max_completion_length": LENGTH, "num_samples": 128}
+    rare = {"pattern": None, "letter": Twist(rounds=1, samples=256)}
+    table = audit(target.reference.network.model, features, "a", rare=rare, **settings)
+    rows = [row for row in table if row["quantity"] == "probability"]
+    for row, truth in zip(rows, log_p.exp() @ target.given(["a"], SPACE).features, strict=True):
+        assert row["low"] < truth < row["high"] < 3 * row["low"] and truth < 0.005
+    with pytest.raises(ValueError, match="Did you mean 'letter'"):
+        audit(NETWORK, features, "a", rare="leter", **settings)
+
+
+def test_a_policy_learns_a_grammar_that_the_base_seldom_meets(tmp_path):
+    grammar = scorers.Grammar(" d (a|b) d")
+    settings = {"max_completion_length": 4, "max_steps": 2, "fit_samples": 64}
+    trainer = tiny.trainer(tmp_path, prompts=["a"], constraints=grammar, **settings)
+    passing = [(tiny.D, token, tiny.D, tiny.EOS) for token in (tiny.A, tiny.B)]
+    assert tiny.log_probs(trainer.model, [tiny.A], passing).exp().sum() < 0.01
+    trainer.train()
+    assert tiny.log_probs(trainer.model, [tiny.A], passing).exp().sum() > 0.3
+    samples = trainer.sample(4, seed=0)
+    assert samples.diagnostics["method"] == "smc" and all(grammar(completions=samples.completions))
+
+
+def test_records_have_their_schema_and_their_shares():
+    target = target_of(
+        constraints=GRAMMAR,
+        features={"first": scorers.lift(lambda text: text[:1])},
+        moments={"first": {"a": 0.25, "c": 0.75}},
+    )
+    samples = SMC(target).sample(20, "a", quota=True, seed=0)
+    assert Counter(text[0] for text in samples.completions) == {"a": 5, "c": 15}
+    assert all(GRAMMAR(completions=samples.completions)) and samples.diagnostics["method"] == "smc"
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

@@ -29,6 +29,7 @@ def audit(options: Options) -> int:
         models = {name: declared.model(options, name)}
         shared: Record = {"num_samples": config.eval_samples, "tolerance": job.tolerance, "seed": config.seed}
         shared |= {"max_samples": job.max_eval_samples, "max_pass_k": config.max_pass_k}
+        shared["rare"] = dict.fromkeys(job.rare or (), declared.proposal(options))
         table += audit_models(models, prompts=prompts, **shared, **settings)
     verdict = overall(row.get("verdict") for row in table if row["model"] == names[-1])
     emit(options, {"audit": table, **({"verdict": verdict} if verdict else {})})

@@ -11,14 +11,15 @@ from trl import get_quantization_config
 
 from .. import scorers
 from ..ebm.declaration import goal_columns
+from ..ebm.prompted import Prompted
 from ..lm.loading import load_model
-from .files import load_rows, read_lines, read_shares
+from .files import load_rows, read_lines, read_shares, read_text
 from .options import Options
 from .servers import served
 
 
 def build_scorer(data: Any) -> Any:
-    """From `module:function`, or from plain data, where a word list may be `{file: PATH}`."""
+    """From `module:function`, or from plain data, where a word list or a grammar may be `{file: PATH}`."""
     if isinstance(data, str):
         if ":" not in data:
             raise ValueError(f"{data!r} is not a scorer. Write module:function, or a mapping with a type.")
@@ -38,6 +39,9 @@ def build_scorer(data: Any) -> Any:
             raise ValueError(f"{key}: {data[key]!r} would be one phrase. Write a list: [{data[key]}].")
         elif isinstance(data[key], list):
             data[key] = [str(word) if type(word) is int else word for word in data[key]]
+    for key in data.keys() & {"json_schema", "lark"}:
+        if isinstance(data[key], dict) and list(data[key]) == ["file"]:
+            data[key] = read_text(Path(data[key]["file"]).expanduser())
     if isinstance(data.get("model"), dict):
         data["model"] = served(data["model"])
     if "scorers" in data:
@@ -108,6 +112,10 @@ def prompts(options: Options, evaluation: bool = False) -> Any:
                 other = spellings[value.strip().casefold()]
                 raise ValueError(f"{source} has both {other!r} and {value!r} as {group}. Spell one group one way.")
     return dataset
+
+
+def proposal(options: Options) -> Prompted | None:
+    return Prompted(options.job.instructions) if options.job.instructions else None
 
 
 def model(options: Options, name: str | None = None) -> Any:

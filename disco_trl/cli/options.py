@@ -35,6 +35,8 @@ class JobArguments:
     dry_run: bool = option(False, "train: stop after the fit and the estimate of the time.")
     overwrite: bool = option(False, "train: replace the run in output_dir. sample: replace its file or dataset.")
     models: list[str] | None = option(None, "audit: the models to compare. Unset: the base and the tuned one.")
+    rare: list[str] | None = option(None, "audit: binary features whose probability is too small for plain samples.")
+    instructions: list[str] | None = option(None, "Prompts that ask for a rare behaviour, to draw with.")
     check: bool = option(False, "audit: exit with status 1 unless the last model meets every goal.")
     tolerance: float | None = option(
         None, "How far from a goal its whole 95 percent interval may be. Unset: a tenth of the feature's deviation."
@@ -43,6 +45,7 @@ class JobArguments:
         None, "The most samples for a verdict. Unset: 16 times eval_samples, or 4 times for each group."
     )
     num_completions: int = option(8, "sample: completions per prompt.")
+    method: str = option("auto", "sample: auto picks the cheaper of qrs and smc.", choices=["auto", "qrs", "smc"])
     acceptance_rate: float | None = option(None, "sample: the share of the proposal's samples to keep.")
     max_tvd: float | None = option(None, "sample: the largest total variation distance from the target.")
     max_samples: int | None = option(None, "sample: the most draws per prompt. Unset: 2,000 for each completion.")

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from hashlib import blake2b
 from pathlib import Path
 
@@ -17,8 +17,8 @@ from ..ebm.tables import Table
 from ..ebm.target import Target
 from ..kinds import Prompts, Record
 from ..lm.identity import check_identity, identify
+from ..sampling.choosing import choose
 from ..sampling.publishing import DatasetRepository
-from ..sampling.qrs import QRS
 from ..sampling.samples import Sample, Samples, in_order, row_of
 from . import declared
 from .options import Options
@@ -42,10 +42,17 @@ def sample(options: Options) -> int:
     # The sampler refines a rough λ as far as this request needs, unless it is given a rate.
     first = config.fit_samples or (None if job.acceptance_rate else FIT_SAMPLES)
     fitter = Fitter(target, first, config.max_fit_samples, config.seed)
+    proposal = declared.proposal(options) or (declared.model(options, config.output_dir) if trained else None)
+    method = "qrs" if job.acceptance_rate and job.method == "auto" else job.method
+    chosen = cache(
+        lambda: choose(target, proposal, job.num_completions, prompts, method, config.max_fit_samples, config.seed)
+    )
     if target.declaration.moments and (trained or not job.quota):  # A quota fits only what it needs.
+        # A fit under rare constraints needs the proposal that is found for them. Any other fit informs the choice.
+        steered = job.instructions or (target.declaration.constraints and not trained)
         for source in [declared.prompts(options), prompts] if trained and job.eval_dataset_name else [prompts]:
-            fitter.fit(source, Sampler(target.reference))
-    sampler = QRS(target, declared.model(options, config.output_dir) if trained else None, config.max_fit_samples)
+            fitter.fit(source, chosen().sampler if steered else Sampler(target.reference))
+    sampler = chosen()
     samples = sampler.stream(
         job.num_completions,
         prompts,

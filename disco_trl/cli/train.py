@@ -36,6 +36,7 @@ def train(options: Options) -> int:
         peft_config=get_peft_config(options.model),
         reward_funcs=rewards or None,
         quantization_config=get_quantization_config(options.model),
+        proposal=declared.proposal(options),
     )
     if job.dry_run:
         emit(options, _plan(trainer) | trainer.memory_plan())

@@ -21,7 +21,7 @@ _PRECISION = 0.1
 
 
 def probability(census: Census, name: str, proposal: AnyProposal, most: int, seed: int) -> Record:
-    """That a binary feature is 1 under the census's model, on average over prompts: Z of the target that demands it. The estimate is unbiased.
+    """An unbiased estimate that a binary feature is 1, on average over prompts: Z of the target that demands it.
 
     It is `trusted` once it rests on ten effective runs. With no hit at all there is no upper end, because a proposal
     says nothing of what it fails to reach.

@@ -8,7 +8,7 @@ import torch
 
 from ..ebm.listed_fit import from_list
 from ..ebm.population import STREAM_ROWS, Population, count_of
-from ..ebm.proposal import AnyProposal, as_sampler
+from ..ebm.proposal import AnyProposal, PendingSampler, Recipe, as_sampler
 from ..ebm.records import Scored
 from ..ebm.steered import ready
 from ..ebm.target import Target
@@ -21,7 +21,11 @@ from .supply import Supply
 
 
 class TargetSampler:
-    """A subclass defines `_stream`."""
+    """A subclass defines `_stream` and `method`."""
+
+    method: str
+    # The draws that choosing and learning the proposal took, until a stream has reported them.
+    overhead = 0
 
     method: str
 
@@ -62,7 +66,8 @@ class TargetSampler:
 
         With neither a rate nor a TVD, the samples have the declared moments: the bias of each is under a twenty-fifth
         of its feature's deviation, or under the sampling noise of the completions asked for. The target's λ is refined
-        first if it is too rough for that. What the budgets cannot buy raises `BudgetError`.
+        first if it is too rough for that. What the budgets cannot buy raises `BudgetError`. `SMC` also keeps its
+        estimate of the distance from p under 0.05.
 
         Args:
             n: Completions per prompt.
@@ -84,9 +89,14 @@ class TargetSampler:
         if not quota:
             self._require_fit()
         if not (quota or unique):
-            return self._stream(request, prompts, earlier)
+            return self._reported(self._stream(request, prompts, earlier))
         found = Selection(self, request, prompts, quota, unique).run(earlier)
-        return (sample for sample in found if drafts or not sample.draft)
+        return self._reported(sample for sample in found if drafts or not sample.draft)
+
+    def _reported(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        yield from samples
+        self.diagnostics |= {"method": self.method, "drawn": self.diagnostics["drawn"] + self.overhead}
+        self.overhead = 0
 
     def _stream(self, request: Request, prompts: Prompts, earlier: Sequence[Sample]) -> Iterator[Sample]:
         """Yield the completions that `earlier` lacks, and then set `diagnostics`."""
@@ -100,7 +110,10 @@ class TargetSampler:
             head = list(islice(rest := iter(rows), STREAM_ROWS))
             rows = chain(head, rest)
         asked = Population.of(self.target, head, seed)
-        self.sampler = from_list(ready(self.sampler, self.target, asked, seed), self.target, asked, seed)
+        recipe = self.sampler.recipe if isinstance(self.sampler, PendingSampler) else Recipe()
+        before, self.sampler = recipe.drawn, ready(self.sampler, self.target, asked, seed)
+        self.overhead += recipe.drawn - before
+        self.sampler = from_list(self.sampler, self.target, asked, seed)
         return asked, rows
 
     def _blocks(self, rows: Iterable, size: int) -> Iterator[dict[int, Prompt]]:

@@ -119,7 +119,6 @@ class QRS(TargetSampler):
         promised = None if request.acceptance_rate or request.max_tvd else plan.precision.moments
         budget = request.max_samples or MOST_DRAWS * n
         self.diagnostics = summary.close(n, f"max_samples={budget} draws ran out", plan.drawn, promised)
-        self.diagnostics["method"] = self.method
 
     def _supply(self, request: Request, population: Population, prompts: list[Prompt]) -> Supply:
         self._open(population.source, request.seed)

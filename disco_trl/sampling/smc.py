@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..ebm.drawing import BLOCK
 from ..ebm.fit import Precision
 from ..ebm.population import count_of
 from ..ebm.tables import Table
@@ -67,14 +68,14 @@ class _Job:
         return count <= len(pool.log_weights) and pool.ess >= self.aim.ess - 1e-6 and self.aim.allows(pool.error(count))
 
     def next_round(self, budget: int) -> int:
-        """Particles to add: at most as many again, and fewer if the pool nearly serves."""
+        """Particles to add: at most as many again, and fewer if the pool is large or nearly serves."""
         pool = self.pool
         if pool.particles >= budget or (pool.particles >= _HOPELESS and not pool.ended):
             return 0
         if not pool.drawn:
             return min(math.ceil(max(1.5 * self.wanted, 3 * self.aim.ess)), budget - pool.particles)
         growth = next((g for g in (1.125, 1.25, 1.5) if self.can_give(math.ceil(self.wanted / g))), 2)
-        return min(math.ceil(pool.drawn * (growth - 1)), budget - pool.particles)
+        return min(math.ceil(pool.drawn * (growth - 1)), max(BLOCK, pool.drawn // 8), budget - pool.particles)
 
 
 class SMC(TargetSampler):
@@ -137,7 +138,7 @@ class SMC(TargetSampler):
         if hopeless:
             reason = f"no particle reached a valid end, perhaps for lack of room in {runner.lm.max_new_tokens} tokens"
         promised = None if request.max_tvd else plan.precision.moments
-        self.diagnostics = summary.close(n, reason, plan.drawn, promised) | {"method": self.method}
+        self.diagnostics = summary.close(n, reason, plan.drawn, promised)
 
     def _aim(self, prompt: Prompt, request: Request, plan: Plan) -> _Aim:
         tvd = request.max_tvd

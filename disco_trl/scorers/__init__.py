@@ -7,7 +7,7 @@ from .labels import Bins, Choice, Joint
 from .metric import Metric
 from .models import Classifier, RewardModel
 from .prefix import check_prefix
-from .text import Compiles, Finished, Length, Regex, ValidJSON
+from .text import Compiles, Field, Finished, Length, Regex, ValidJSON
 from .words import Keywords, Majority
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Choice",
     "Classifier",
     "Compiles",
+    "Field",
     "Finished",
     "Grammar",
     "Judge",

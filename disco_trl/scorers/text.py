@@ -131,6 +131,29 @@ class Compiles(Scorer):
         return bool(text.strip())
 
 
+class Field(Scorer):
+    """A field of a completion that is JSON, as a label; `"other"` if it is not JSON or has no such field.
+
+    Args:
+        path: The key. Dots lead into nested objects, as in `"pet.kind"`.
+        labels: The values to expect, which `"uniform"` spreads over. Any but a string is spelled as in JSON: `"true"`.
+    """
+
+    kind, other = "field", "other"
+
+    def __init__(self, path: str, labels: Sequence[str] | None = None) -> None:
+        self.path, self.labels = path, None if labels is None else list(labels)
+
+    def score_text(self, text: str) -> str:
+        try:
+            value = json.loads(text)
+            for key in [self.path] if self.path in value else self.path.split("."):
+                value = value[key]
+        except (ValueError, RecursionError, KeyError, TypeError):
+            return self.other
+        return value if isinstance(value, str) else json.dumps(value)
+
+
 class ValidJSON(Scorer):
     """Whether the whole completion is one JSON value. `NaN` and `Infinity` are not JSON."""
 

@@ -12,7 +12,8 @@ from ..kinds import Prompts
 from ..lm.prompts import as_rows
 from ..measuring.census import Census
 from ..measuring.evaluation import Evaluation
-from ..sampling.qrs import QRS
+from ..sampling.base import TargetSampler
+from ..sampling.choosing import choose
 from .config import GDCConfig
 
 
@@ -54,12 +55,12 @@ class Assessor:
             )
         return evaluation
 
-    def sampler(self, prompts: Prompts) -> QRS:
+    def sampler(self, n: int, prompts: Prompts, method: str) -> TargetSampler:
         """For these prompts, with the policy as proposal."""
         if self.target.declaration.has_goals:
             rows = as_rows(prompts)
             self._covered(self.train_dataset if iter(rows) is rows else prompts)  # A generator serves only once.
-        return QRS(self.target, self.policy(), self.args.max_fit_samples)
+        return choose(self.target, self.policy(), n, prompts, method, self.args.max_fit_samples, self.args.seed)
 
     def examples(self, dataset: Prompts, count: int, step: int) -> Drawn:
         """The policy's completions of a few prompts."""

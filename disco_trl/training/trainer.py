@@ -286,10 +286,12 @@ class DistributionalTrainer(PersistentTrainer):
         prompts: Prompts | None = None,
         acceptance_rate: float | None = None,
         max_tvd: float | None = None,
+        method: str = "auto",
         **options: Any,
     ) -> Samples:
-        """`n` completions per prompt from the target, by `QRS` with the policy as proposal.
+        """`n` completions per prompt from the target, with the policy as proposal.
 
+        `method` is `"qrs"`, `"smc"` or `"auto"` for the cheaper, which `diagnostics["method"]` then names.
         Without `prompts`, the evaluation prompts are used, or else the training prompts.
         """
         if prompts is None:
@@ -298,7 +300,9 @@ class DistributionalTrainer(PersistentTrainer):
                 raise ValueError(
                     "The training prompts are a stream, which may never end. Pass the prompts to complete."
                 )
-        return self.assessor.sampler(prompts).sample(n, prompts, acceptance_rate, max_tvd, **options)
+        if method == "auto" and (acceptance_rate or options.get("calibration_samples")):
+            method = "qrs"
+        return self.assessor.sampler(n, prompts, method).sample(n, prompts, acceptance_rate, max_tvd, **options)
 
     def generate_completions(self, sampling: bool = False) -> None:
         """Print the policy's completions of a few evaluation prompts, with their scores."""
