@@ -1,5 +1,6 @@
 """Steered proposals and SMC, against enumeration on a vocabulary in which most texts have several tokenisations."""
 
+import json
 import math
 from collections import Counter
 from functools import cache
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from disco_trl import QRS, SMC, Prompted, Proposal, Target, Twist, audit, scorers
+from disco_trl.cli import main
 from disco_trl.ebm.drawing import draw
 from disco_trl.ebm.population import Population
 from disco_trl.ebm.proposal import as_sampler
@@ -285,3 +287,22 @@ def test_chances_of_inclusion_follow_the_weights_up_to_a_cap(log_weights, count)
     assert float(chances.sum()) == pytest.approx(min(count, len(chances))) and chances.max() <= 1
     gaps = (chances.log() - log_weights)[chances < 1 - 1e-9]
     assert not len(gaps) or gaps.max() - gaps.min() < 1e-9
+
+
+def test_the_command_line_samples_and_audits_a_grammar(tmp_path, capsys):
+    NETWORK.save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "form.lark").write_text('start: "c"+ "b"')
+    form = {"type": "grammar", "lark": {"file": str(tmp_path / "form.lark")}}
+    job = {"model_name_or_path": str(tmp_path / "model"), "output_dir": str(tmp_path / "run"), "prompts": ["a"]}
+    job |= {"features": {"form": form}, "constraints": ["form"], "max_completion_length": LENGTH, "eval_samples": 64}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    flags = ["--config", str(tmp_path / "job.yaml"), "--json"]
+    assert main(["sample", *flags, "--output_file", str(tmp_path / "rows.jsonl"), "--instructions", "c"]) == 0
+    assert json.loads(capsys.readouterr().out)["method"] == "smc"
+    rows = list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
+    assert len(rows) == 8 and {row["completion"] for row in rows} <= {"cb", "ccb"}
+    assert main(["audit", *flags, "--rare", "form"]) == 0
+    found = json.loads(capsys.readouterr().out)["audit"][-1]
+    truth = math.exp(exact(target_of(constraints=scorers.Grammar("c+b")))[1])
+    assert abs(found["value"] - truth) < 4 * found["stderr"] < truth

@@ -46,7 +46,7 @@ def probability(census: Census, name: str, proposal: AnyProposal, most: int, see
         effective = float(values.sum() ** 2 / values.square().sum()) if value else 0.0
         if (effective >= TRUSTED_ESS and stderr <= _PRECISION * value) or 2 * _RUN * len(log_zs) > most:
             break
-    low, high = (end * math.exp(top) for end in interval(estimate, values)) if value else (0.0, math.nan)
-    ends = {"low": max(low, 0.0), "high": min(high, 1.0), "stderr": stderr * math.exp(top)}
+    low, high = (end * math.exp(top) for end in interval(estimate, values))
+    ends = {"low": max(low, 0.0), "high": min(high, 1.0) if value else None, "stderr": stderr * math.exp(top)}
     row = {"quantity": "probability", "feature": name, "value": value * math.exp(top), **ends}
     return {**row, "trusted": effective >= TRUSTED_ESS}

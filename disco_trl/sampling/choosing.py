@@ -3,6 +3,7 @@
 import math
 
 from ..ebm.drawing import draw_many
+from ..ebm.listing import listed_feature
 from ..ebm.population import Population
 from ..ebm.proposal import AnyProposal, PendingSampler, Sampler, as_sampler
 from ..ebm.steered import demands, grammars, masked
@@ -39,7 +40,8 @@ def choose(
     if method not in ("auto", "qrs", "smc"):
         raise ValueError(f"method={method!r} must be 'auto', 'qrs' or 'smc'.")
     sampler, rows, drawn = as_sampler(proposal, target.reference), as_rows(prompts), 0
-    if method == "qrs" or (method == "auto" and target.reference.served):
+    listed = proposal is None and listed_feature(target) and not grammars(target)
+    if method == "qrs" or (method == "auto" and (target.reference.served or listed)):
         return QRS(target, sampler, max_fit_samples)
     pending, masks = isinstance(sampler, PendingSampler), grammars(target)
     particles, from_base = method == "smc" or pending or bool(masks), sampler.draws_from(target.reference)

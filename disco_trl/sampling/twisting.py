@@ -1,11 +1,7 @@
 """Learn, in rounds, what each next token is worth to the target, and draw with that on the frozen base model."""
 
 import copy
-from dataclasses import dataclass, replace
-
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from dataclasses import replace
 
 from ..critics.guide import Guide
 from ..ebm.drawing import draw_many
@@ -16,38 +12,14 @@ from ..ebm.records import Drawn
 from ..ebm.steered import SteeredSampler, masked
 from ..ebm.target import Target
 from ..kinds import ScorerFunction
-from ..lm.prompts import Prompt
 from ..lm.steering import Steering, TokenWorths
 from ..maths.importance import TRUSTED_ESS, effective_size
 from ..scorers import And, Grammar, Keywords, Length, Majority, Not, Or, Regex
+from .boosts import TokenBoost, WordBoost
 from .samples import require_counts
 
 # The log factors by which favourable tokens are boosted, one after another, until this many samples are of use.
 _BOOSTS, _ENOUGH = (3.0, 6.0, 9.0, 12.0, 16.0), 32
-
-
-@dataclass(frozen=True)
-class _Boost:
-    """A twist that needs no successes: a prefix is worth its best token's own score, plus its worst's.
-
-    Attributes:
-        scores: `(kinds, scorers)`, larger where a token is more to the target's liking.
-    """
-
-    kinds: Tensor
-    scores: Tensor
-
-    @classmethod
-    def of(cls, guide: Guide, pool: Drawn) -> "_Boost":
-        features = guide.critic.features
-        target, lexicon, names = features.target, features.regression.lexicon, features.names
-        goals = torch.tensor([target.declaration.moments.get(name, (1.0, 1.0)) for name in names]).view(-1, 2)
-        means = target.values(pool, names).float().mean(0)
-        return cls(lexicon.kind, lexicon.rows[:, : len(names)] * (means.clamp(*goals.T) - means).sign())
-
-    def following(self, prompts: list[Prompt], ids: Tensor) -> Tensor:
-        held = pad(self.scores[self.kinds[ids]], (0, 0, 0, 1))[:, :, None]
-        return (held.amax(1).maximum(self.scores) + held.amin(1).minimum(self.scores)).sum(2)
 
 
 class Twist(Recipe):
@@ -97,11 +69,12 @@ class Twist(Recipe):
                 studied.report = provisional(target, Drawn.join(pools))[0].report
             return guide.refined(pool)
 
-        boost = _Boost.of(guide, pools[0])
-        for strength in _BOOSTS if boost.scores.any() else ():
-            if _is_found(studied, Drawn.join(pools)):
+        by_token = TokenBoost.of(guide, pools[0])
+        boost = by_token if by_token.scores.any() else WordBoost.of(target)
+        for strength in _BOOSTS:
+            if boost is None or _is_found(studied, Drawn.join(pools)):
                 break
-            guide = learn(draw(replace(boost, scores=strength * boost.scores)))
+            guide = learn(draw(replace(boost, strength=strength)))
         if guide.level is None:
             return sampler(None)
         for _ in range(self.rounds):
