@@ -64,7 +64,11 @@ class Greedy(ModelScorer):
         return [found[row] for row in range(len(rows))]
 
     def _ids(self, chat: Chat) -> list[int]:
-        """A model with no place for a system message reads the rules in front of the text."""
+        """A model with no place for a system message reads the rules in front of the text.
+
+        We start its turn for it, unless it must think first. SmolLM2-135M-Instruct then gave no label for 1 of 32
+        texts, and without that for 21.
+        """
         tokenizer, whole = self._tokenizer, "\n\n".join(text_of([turn]) for turn in chat)
         if not tokenizer.chat_template:
             return tokenizer(f"{whole}\n\nAnswer:", verbose=False).input_ids
@@ -75,6 +79,7 @@ class Greedy(ModelScorer):
             text = ""
         if chat[0]["content"] not in text:
             text = rendered(tokenizer, [{"role": "user", "content": whole}], options)
+        text += "" if text.rstrip().endswith("<think>") else "Answer:"
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def _generate(self, rows: list[list[int]], max_tokens: int) -> list[str]:
