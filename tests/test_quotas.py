@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from disco_trl import QRS, Proposal, Target
+from disco_trl import QRS, SMC, Proposal, Target, scorers
 from disco_trl.maths.quotas import count_bounds
-from disco_trl.sampling.base import TargetSampler
 
 SHARES = {"a": 0.2, "b": 0.5, "c": 0.3}
 
@@ -36,13 +35,7 @@ def counted(samples, feature="first", prompt=None):
     return Counter(features[feature] for own, features in rows if prompt in (None, own))
 
 
-class Plain(QRS):
-    """A sampler that has no supply of its own."""
-
-    _supply = TargetSampler._supply
-
-
-@pytest.mark.parametrize("sampler, proposal", [(QRS, None), (Plain, None), (QRS, Proposal(temperature=1.3))])
+@pytest.mark.parametrize("sampler, proposal", [(QRS, None), (SMC, None), (QRS, Proposal(temperature=1.3))])
 def test_one_prompts_rows_are_ps_given_their_labels(sampler, proposal):
     space = tiny.completions(2)
     target = Target(
@@ -50,7 +43,8 @@ def test_one_prompts_rows_are_ps_given_their_labels(sampler, proposal):
     )
     samples = sampler(target, proposal).sample(3000, "b", max_tvd=proposal and 0.1, quota=True, seed=0)
     assert counted(samples) == {"a": 600, "b": 1500, "c": 900}
-    assert samples.diagnostics["exact"] == (proposal is None) == (not target.report.groups)
+    assert samples.diagnostics["exact"] == (sampler is QRS and not proposal)
+    assert bool(target.report.groups) == bool(proposal)
     a, found = tiny.log_probs(tiny.model(), (tiny.B,), space).exp(), Counter(map(tuple, samples.completion_ids))
     starts = torch.tensor([ids[0] for ids in space])
     masks = {label: starts == tiny.WORDS.index(label) for label in SHARES}
@@ -63,7 +57,7 @@ def test_one_prompts_rows_are_ps_given_their_labels(sampler, proposal):
     assert Counter(row["first"] for row in samples.features[-500:])["a"] == pytest.approx(100, abs=4 * 9)
 
 
-@pytest.mark.parametrize("sampler, n, rows", [(QRS, 1, 3000), (QRS, 1500, 2), (Plain, 1500, 2)])
+@pytest.mark.parametrize("sampler, n, rows", [(QRS, 1, 3000), (QRS, 1500, 2), (SMC, 1500, 2)])
 def test_an_average_leaves_each_prompt_its_rows_and_its_own_shares(sampler, n, rows):
     prompts, a = markov.prompts(rows, high=0.5), np.array([[0.6, 0.2, 0.2], [0.1, 0.45, 0.45]])
     tilt = np.ones(3)
@@ -109,6 +103,15 @@ def test_booleans_are_labels_too():
     assert sorted([sum(dataset["a"]), sum(dataset["b"])]) == [7, 8] and dataset.features["a"].dtype == "bool"
     with pytest.raises(ValueError, match="quota needs shares"):
         QRS(markov.target(0.6, features=features, moments={"n": 0.5})).sample(4, "low", quota=True)
+
+
+def test_a_choice_that_the_model_seldom_gives_is_filled_too():
+    options = ["a b c a b", "b", "c"]
+    declared = {"features": {"first": scorers.Choice(options)}, "moments": {"first": "uniform"}}
+    samples = QRS(Target(tiny.model(), tiny.tokenizer(), **declared, max_completion_length=7)).sample(
+        30, "a", quota=True
+    )
+    assert counted(samples) == dict.fromkeys(options, 10)
 
 
 def test_unique_is_sampling_without_replacement():

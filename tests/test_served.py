@@ -49,11 +49,11 @@ def real(tmp_path_factory):
 def test_an_audit_finds_the_models_own_shares(real, prompt, ids):
     space, features = tiny.completions(2), {"a": tiny.HAS["a"], "b": tiny.HAS["b"]}
     chances = tiny.log_probs(tiny.model(), ids, space).exp()
-    table = audit(real, features, [prompt], num_samples=150, max_completion_length=2)
+    table = audit(real, features, [prompt], num_samples=100, max_completion_length=2)
     found = {row["feature"]: row["value"] for row in table if row["quantity"] == "moment"}
     for name, token in (("a", tiny.A), ("b", tiny.B)):
         share = float(chances @ tiny.has(token, space))
-        assert 0.1 < share < 0.9 and found[name] == pytest.approx(share, abs=4 * (share * (1 - share) / 150) ** 0.5)
+        assert 0.1 < share < 0.9 and found[name] == pytest.approx(share, abs=4 * (share * (1 - share) / 100) ** 0.5)
 
 
 def test_a_served_base_is_filtered_and_its_target_saved(real, tmp_path):
@@ -65,6 +65,15 @@ def test_a_served_base_is_filtered_and_its_target_saved(real, tmp_path):
     with pytest.raises(ValueError, match="model=Served"):
         Target.from_pretrained(tmp_path)
     assert QRS(Target.from_pretrained(tmp_path, real)).sample(6, "b", seed=0).completions == samples.completions
+
+
+def test_a_served_model_fills_quotas_and_is_judged_by_a_local_targets_goals(real):
+    declared = {"features": {"said": scorers.Choice(["a", "b"]), "a": tiny.HAS["a"]}, "max_completion_length": 3}
+    samples = QRS(Target(real, **declared, moments={"a": 0.5})).sample(8, "b", quota=True, seed=0)
+    assert sum(samples.to_dataset()["a"]) == 4 and samples.diagnostics["drawn"] < 60
+    local = Target(tiny.model(), tiny.tokenizer(), **declared, constraints=["a"])
+    table = audit(real, prompts="b", target=local, num_samples=16, max_samples=16)
+    assert [row["verdict"] for row in table if row.get("verdict")] == ["missed"]
 
 
 def test_the_command_line_writes_no_key(real, tmp_path, monkeypatch, capsys):

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from ..ebm.drawing import draw_many
 from ..ebm.fit import FitReport, Precision
 from ..ebm.fitting import FIT_SAMPLES, Fitter
+from ..ebm.listing import listed_feature
 from ..ebm.population import Population
 from ..ebm.target import Target
 from ..kinds import Prompts, Record
@@ -73,7 +74,7 @@ class Selection:
             summary.add(sample)
             accepted[sample.index] += 1
         for index, prompt in enumerate(self.prompts):
-            row: Record = {"prompt": text_of(prompt.asked), "exact": True}
+            row: Record = {"prompt": text_of(prompt.asked), "exact": not supply.drawn[index]}
             row |= supply.describe(index) if supply.drawn[index] else {}
             row["exact"] &= self._seen is None and not isinstance(owner[index], Balancing)
             # Without `unique`, at most as many rows would have been others as there were repeats.
@@ -106,7 +107,8 @@ class Selection:
             # The counts will be exact, so λ only says which prompts give which labels.
             self.request = replace(request, rough=True)
             alone = len(declared.shares) + len(means) == 1 and all(map(self._is_one_prompt, self._groups))
-            if alone and sampler.sampler.draws_from(target.reference):
+            # Listed answers are fitted cheaply, and the fit then reaches those that the model seldom gives.
+            if alone and sampler.sampler.draws_from(target.reference) and not listed_feature(target):
                 self._source = copy.copy(sampler)
                 self._source.target = _without_goals(target)
                 return
