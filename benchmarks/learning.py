@@ -1,4 +1,4 @@
-"""The learning suite: our defaults beside four baselines, on seven tasks. It resumes where it was stopped.
+"""The learning suite: our defaults beside four baselines, on eight tasks. It resumes where it was stopped.
 
 A baseline tries its settings on seed 0, and keeps the one that ends nearest to p. The manual's table shows
 every full-size result that is stored, whatever this command was asked to add.

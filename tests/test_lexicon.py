@@ -108,4 +108,4 @@ def test_a_run_keeps_to_its_budget(tmp_path, setting, calls):
 
     trainer = tiny.trainer(tmp_path, constraints=[counted], max_steps=4, fit_samples=128, **setting)
     trainer.train()
-    assert len(seen) == 128 + 4 * 64 + calls
+    assert len(seen) == trainer.scorer_calls == 128 + 4 * 64 + calls

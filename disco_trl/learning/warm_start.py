@@ -1,9 +1,10 @@
-"""Weighted maximum likelihood on the pool that fitted λ, for targets too rare to meet on-policy at first."""
+"""Weighted maximum likelihood on samples that already exist: the fit's, a user's or a sampler's."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count, islice
 from statistics import fmean
 
 import torch
@@ -55,13 +56,18 @@ class Drift:
 
 @dataclass(eq=False)
 class WarmStart:
-    """Raises the likelihood of a pool's heavy samples, while that of a held-out quarter rises too.
+    """Raises the likelihood of a pool's heavy samples, while that of held-out ones rises too.
+
+    When it falls, the best weights come back and the rate is halved.
 
     Attributes:
-        bound: The most that all calls together may move the policy, in nats. Unbounded, it memorised the pool's few
+        bound: The most that thin pools together may move the policy, in nats. Unbounded, it memorised their few
             successes, and JS could not recover.
+        thin: A pool is thin below this many effective samples.
         step_kl: The length of its steps.
-        steps: The most steps in one call.
+        steps: The most steps on a thin pool, and the most checks on any.
+        passes: The most passes over a larger one.
+        setbacks: How many halvings end the work on a larger one.
         samples: The most samples in one step.
     """
 
@@ -73,39 +79,56 @@ class WarmStart:
     optimizer: Optimizer
     max_grad_norm: float
     bound: float = 0.3
+    thin: int = 256
     step_kl: float = 0.02
     steps: int = 32
+    passes: int = 4
+    setbacks: int = 4
     samples: int = 64
     _drift: Drift | None = field(default=None, init=False)
 
     def __call__(self, pool: Drawn) -> None:
-        policy = self.policy
-        heavy, counts = self._resample(pool)
-        if len(heavy) < 4:
+        """On samples whose proposal is known."""
+        self.teach(pool, normalised(self.target.log_weights(pool), pool.group))
+
+    def teach(self, pool: Completions, weights: Tensor) -> None:
+        """`weights` are p/q, `(samples,)`."""
+        policy, size = self.policy, float(weights.sum() ** 2 / weights.square().sum()) if weights.any() else 0.0
+        rows, counts = _resampled(weights, max(round(size), self.thin))
+        if len(rows) < 4:
             return
-        self._drift = drift = self._drift or Drift(policy, pool)
-        held, ordinary = torch.arange(len(heavy)) % 4 == 0, pool.spaced(96)
+        # After a larger pool, the bound is counted from where that has brought the policy.
+        drift = self._drift = (self._drift or Drift(policy, pool)) if size < self.thin else None
+        heavy = Rollout.of_pool(pool[rows]) if drift and isinstance(pool, Drawn) else pool[rows]
+        held, ordinary = torch.arange(len(heavy)) % max(4, len(heavy) // self.thin) == 0, pool.spaced(96)
         check, check_counts = heavy[held], counts[held].double()
-        heavy, counts = heavy[~held], counts[~held]
+        heavy, counts = heavy[~held], counts[~held] / counts[~held].float().mean()
 
         def held_out() -> float:
             return float(total(policy.world.score(policy, *check.sequences)) @ check_counts / check_counts.sum())
 
         rate, probe = LearningRate(1e-6, search=True, step_kl=self.step_kl), StepProbe(policy, self.weights)
-        generator, best = torch.Generator().manual_seed(0), held_out()
-        for step in range(self.steps):
-            chosen = torch.randperm(len(heavy), generator=generator)[: self.samples]
+        steps = max(self.steps, self.passes * len(heavy) // self.samples)
+        every = 1 if drift else max(4, steps // self.steps)
+        best, kept, setbacks = held_out(), self.weights.copy(), 0
+        for step, chosen in enumerate(islice(_batches(len(heavy), self.samples), steps), 1):
             chosen = chosen.repeat(math.ceil(policy.world.size / len(chosen)))
-            before = self.weights.copy()
-            with self._paced(rate, probe, step, ordinary):
-                self._learn(heavy[chosen], counts[chosen] / counts[chosen].float().mean())
-            if not drift.is_within(self.bound):
-                self._retreat(drift, before)
+            with self._paced(rate, probe, step - 1, ordinary):
+                self._learn(heavy[chosen], counts[chosen])
+            if drift and not drift.is_within(self.bound):
+                self._retreat(drift, kept)
                 break
-            likelihood = held_out()
-            if step >= rate.search_steps and likelihood < best + self.step_kl:
-                break
-            best = likelihood
+            if step % every and step < steps:
+                continue
+            if (likelihood := held_out()) > best:
+                best, kept = likelihood, self.weights.copy()
+            elif step > rate.search_steps:
+                setbacks += 1
+                if kept:
+                    self.weights.restore(kept)
+                if drift or not kept or setbacks == self.setbacks:
+                    break
+                rate.back_off()
         drop_momentum(self.optimizer)
 
     def follow(self, draw: Callable[[int], Drawn]) -> int:
@@ -145,15 +168,7 @@ class WarmStart:
         if mark:
             rate.update(probe.limit(mark, pace))
 
-    def _resample(self, pool: Drawn) -> tuple[Rollout, Tensor]:
-        """Distinct samples drawn by their weights under p, and how often each was."""
-        weights, generator = normalised(self.target.log_weights(pool), pool.group), torch.Generator().manual_seed(0)
-        rows, counts = torch.multinomial(weights, 4 * self.samples, True, generator=generator).unique(
-            return_counts=True
-        )
-        return Rollout.of_pool(pool[rows]), counts
-
-    def _learn(self, batch: Rollout, weights: Tensor, log_pi: Tensor | None = None) -> None:
+    def _learn(self, batch: Completions, weights: Tensor, log_pi: Tensor | None = None) -> None:
         policy = self.policy
         log_pi = policy.world.score(policy, *batch.sequences) if log_pi is None else log_pi
         advantages = batch.mask * self._decisive(batch) * weights[:, None]
@@ -161,9 +176,9 @@ class WarmStart:
         self.updater.backward(update[policy.world.share(len(batch))], True, len(batch) / policy.world.size)
         self.updater.step(self.optimizer, self.max_grad_norm)
 
-    def _decisive(self, batch: Rollout) -> Tensor:
+    def _decisive(self, batch: Completions) -> Tensor:
         """The share of each token's probability that p has and a lacks, 1 − exp(V_t − V_{t+1})."""
-        if not self.critic.trust.ready:
+        if not (isinstance(batch, Rollout) and self.critic.trust.ready):
             return torch.ones(batch.ids.shape)
         values = self.critic.values(batch, batch.states)
         last = torch.arange(values.shape[1]) >= batch.lengths[:, None] - 1
@@ -171,8 +186,23 @@ class WarmStart:
         return (1 - (values - following).exp()).clamp(min=0).float()
 
     def _retreat(self, drift: Drift, before: list[Tensor]) -> None:
-        """Halve the last step until the bound holds, and in the end undo it."""
+        """Halve the way from the best weights until the bound holds, and in the end undo it."""
         for keep in (0.5, 0.5, 0.0) if before else ():
             self.weights.restore(before, keep)
             if drift.is_within(self.bound):
                 return
+
+
+def _resampled(weights: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+    """The distinct rows at equal steps of weight, and how often each was met."""
+    if not weights.any():
+        return torch.zeros(0), torch.zeros(0)
+    steps = (torch.arange(draws, dtype=torch.float64) + 0.5) / draws
+    return torch.searchsorted((weights / weights.sum()).cumsum(0), steps).unique(return_counts=True)
+
+
+def _batches(samples: int, size: int) -> Iterator[Tensor]:
+    """Rows in a new order on each pass, in batches of nearly equal size."""
+    for index in count():
+        order = torch.randperm(samples, generator=torch.Generator().manual_seed(index))
+        yield from order.tensor_split(math.ceil(samples / size))

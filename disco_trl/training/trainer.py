@@ -4,7 +4,7 @@ import logging
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -41,6 +41,7 @@ from .config import GDCConfig
 from .console import shorten_console
 from .data import Prompts, Schedule
 from .display import show_samples
+from .existing import Existing
 from .persistence import PersistentTrainer
 from .setup import TRAINED_COPIES, build_target, choose_divergence, learns_from_list, load_policy, with_aliases
 from .vllm import EngineSampler
@@ -75,6 +76,8 @@ class DistributionalTrainer(PersistentTrainer):
         quantization_config: A `BitsAndBytesConfig` for loading `model` by name.
         proposal: A `Proposal` or model that draws the samples until the policy is nearer to the target than it is.
             A `Twist` or `Prompted`, like a grammar's masks, draws for the fit and the warm start.
+        samples: Completions to learn from before any are drawn: rows with `prompt` and `completion` that the base
+            model wrote, or what a sampler of this target returned.
     """
 
     _name = "Distributional"
@@ -101,6 +104,7 @@ class DistributionalTrainer(PersistentTrainer):
         reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
         quantization_config: BitsAndBytesConfig | None = None,
         proposal: AnyProposal = None,
+        samples: Samples | Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
         args = GDCConfig() if args is None else args
         if not isinstance(args, GDCConfig):
@@ -129,6 +133,7 @@ class DistributionalTrainer(PersistentTrainer):
         self.schedule = Schedule(args, train_dataset, self.policy.encode)
         self.prompts, self.divergence = self.schedule.prompts, choose_divergence(args, self.target)
 
+        self._existing = None if samples is None else Existing(self.target, samples)
         given = None if proposal is None else as_sampler(proposal, self.target.reference)
         self._fit_sampler = given or Sampler(self.target.reference)
         # A steered proposal serves the fit and the warm start, after which the policy draws for itself.
@@ -162,7 +167,7 @@ class DistributionalTrainer(PersistentTrainer):
         self.updater = Updater(self.policy, self.accelerator, args.per_device_train_batch_size, args.epsilon, model)
         shorten_console(self, self.target)
 
-        self.fit_samples_drawn = 0
+        self.fit_samples_drawn = self._scored = 0
         self._figures: dict[str, list[float]] = defaultdict(list)
         self._open_step = ExitStack()
         self._pool: Drawn | None = None
@@ -173,6 +178,11 @@ class DistributionalTrainer(PersistentTrainer):
             "log_metric": lambda name, value: self._record({name: float(value)}),
             "log_extra": lambda column, values: None,
         }
+
+    @property
+    def scorer_calls(self) -> int:
+        """The completions that each scorer has been given for fitting and training, since this trainer was made."""
+        return self.fit_samples_drawn + self.learner.critic.calls + self._scored
 
     def fit(self) -> FitReport:
         """Fit λ now, which `train`, `evaluate` and `sample` otherwise do when they first need it."""
@@ -228,7 +238,7 @@ class DistributionalTrainer(PersistentTrainer):
         if self._vllm:
             samples, ratios = self._vllm.bounded(samples)
             self._record(ratios)
-        self._last_batch = samples.batch
+        self._last_batch, self._scored = samples.batch, self._scored + len(samples.batch)
         update = self._open_step.enter_context(self.learner.step(samples, clock, self.optimizer, self._record))
         if update is not None:
             self._optimise(update, clock)
@@ -355,8 +365,6 @@ class DistributionalTrainer(PersistentTrainer):
         if self._resumed:
             return
         needs_z = self.divergence != "reverse_kl"
-        if not (needs_z or target.declaration.has_goals):
-            return
         warm_start = WarmStart(
             self.policy, target, learner.critic, self.updater, learner.weights, self.optimizer, args.max_grad_norm
         )
@@ -365,7 +373,8 @@ class DistributionalTrainer(PersistentTrainer):
             warm_start(pool)
             return self._policy_sampler()
 
-        self._fit(self.train_dataset, adapt if args.warm_start and not self._steered else None)
+        if needs_z or target.declaration.has_goals:
+            self._fit(self.train_dataset, adapt if args.warm_start and not self._steered else None)
         pool, self._pool = self._pool, None
         if needs_z:
             learner.rate.calibrate(target.report.kl)
@@ -375,6 +384,9 @@ class DistributionalTrainer(PersistentTrainer):
             learner.study(pool)
             if needs_z and args.warm_start and not self._steered and starts_slowly(target, self.schedule.samples):
                 warm_start(pool)
+        if self._existing:
+            warm_start.teach(*self._existing.weighted())
+            self._scored, self._existing = self._scored + self._existing.calls, None
 
     def _follow_proposal(self, warm_start: WarmStart) -> None:
         target, seed = self.target, self.args.seed
