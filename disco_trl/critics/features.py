@@ -16,8 +16,8 @@ from .lexicon import Enquiry, explained
 _SEASONED = 256
 # With more shares of labels than this, one column for λ·φ stands for them all.
 _MOST_SHARES = 16
-# The most kinds of token in a lexicon, and the explained variance above which samples may correct it.
-_KINDS, _EXACT = 128, 0.7
+# The most kinds of token in a lexicon.
+_KINDS = 128
 
 
 class Lexicon(Stateful):
@@ -27,7 +27,7 @@ class Lexicon(Stateful):
         rows: `(kinds, scorers)`. A column is 0 if nothing is known of it.
         kind: Each token's row.
         fixed: The scorers for which this is all that tokens are known by. A regression on their noisy outcomes would
-            only blur it.
+            only blur it. A list of words is not fixed: the regression starts from it.
     """
 
     saved = keys("rows", "kind", "fixed")
@@ -35,6 +35,11 @@ class Lexicon(Stateful):
     def __init__(self, vocabulary: int, scorers: int) -> None:
         self.rows, self.kind = torch.zeros(1, scorers), torch.zeros(vocabulary, dtype=torch.long)
         self.fixed = torch.zeros(scorers, dtype=torch.bool)
+
+    @property
+    def leads(self) -> bool:
+        """Whether it knows every scorer, and some by more than a list."""
+        return bool(self.fixed.any() and self.rows.any(0).all())
 
     def adopt(self, scores: Tensor, fixed: Tensor) -> None:
         self.fixed = fixed
@@ -136,7 +141,6 @@ class PrefixFeatures(Stateful):
         enquiry = Enquiry(self.target, self.names, pool, rivals)
         scores = pad(enquiry.scores(budget, suspects), (0, regression.weights.shape[1] - asked))
         is_list = ((scores == 0) | (scores.abs() == 1)).all(0)
-        is_list &= explained(scores, pool, self._outcomes(pool)) > _EXACT
         regression.lexicon.adopt(scores, scores.any(0) & ~is_list)
         regression.weights = regression.lexicon.rows[regression.lexicon.kind]
         return enquiry.calls

@@ -62,7 +62,7 @@ class TokenCritic(Critic):
         """
         ready = self.v.replay.additions >= READY_BATCHES and self.features.successes >= _READY_SAMPLES
         twist_ready = ready and self.twisted and self.q.replay.additions >= READY_BATCHES
-        ramp = _LEXICON_RAMP if self.features.regression.lexicon.fixed.any() else _TWIST_RAMP
+        ramp = _LEXICON_RAMP if self.features.regression.lexicon.leads else _TWIST_RAMP
         twist = self._say(self.twist_residual, *ramp) if twist_ready else 0.0
         return Trust(ready, self._say(self.values_residual, *_VALUES_RAMP), twist)
 
