@@ -4,22 +4,26 @@ Each trains on the same prompts and number of samples. TRL's gets the best of it
 takes that rate too. Both are judged on prompts that they never saw.
 """
 
+import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+import letter_model
 import route_model
-import ticket_model
 import trl
-from common import kept
+from common import kept, save_figure, write_table
 from datasets import Dataset
+from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from disco_trl import audit, grpo
 
-STEPS, BATCH, JUDGED, K = 400, 64, 128, 64
-RATES = (1e-4, 3e-4, 1e-3, 3e-3)
+BATCH, JUDGED, K = 64, 128, 64
+RATES = (3e-4, 1e-3, 3e-3)
+SEEDS, COVERAGES = (0, 1, 2), (0.0, 0.25, 1.0)
+COLUMNS = "pass@1", "pass@32", "distinct_right@32", "seconds"
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,10 @@ class Task:
     module: ModuleType
     verifier: str
     tokens: int
+    steps: int
 
 
-TASKS = {"tickets": Task(ticket_model, "lucky", 3), "routes": Task(route_model, "arrives", 8)}
+TASKS = {"routes": Task(route_model, "arrives", 8, 400), "letters": Task(letter_model, "includes", 5, 200)}
 
 
 def base_model(name):
@@ -54,12 +59,12 @@ def judge(name, model, tokenizer):
     return {row["quantity"]: row["value"] for row in rows if "@" in row["quantity"]}
 
 
-def train(library, name, seed, steps=STEPS, **fields):
+def train(library, name, seed, **fields):
     task, (model, tokenizer) = TASKS[name], base_model(name)
     start = time.process_time()
     args = library.GRPOConfig(
         "runs/scratch",
-        max_steps=steps,
+        max_steps=task.steps,
         per_device_train_batch_size=BATCH,
         max_completion_length=task.tokens,
         seed=seed,
@@ -81,4 +86,53 @@ def run(library, name, seed, **fields):
     return kept(f"verifiers/{name}/{library.__name__}/{seed}/{label}", lambda: train(library, name, seed, **fields))
 
 
-LIBRARIES = trl, grpo
+def compare(name):
+    """The runs of the base model, TRL and ours, and the rate."""
+    rate = max(RATES, key=lambda rate: run(trl, name, 0, learning_rate=rate)["pass@1"])
+    base = kept(f"verifiers/{name}/base", lambda: {"seconds": 0.0, **judge(name, *base_model(name))})
+    libraries = {"TRL": trl, "Ours": grpo}
+    runs = {label: [run(own, name, seed, learning_rate=rate) for seed in SEEDS] for label, own in libraries.items()}
+    return {"Base": [base], **runs}, rate
+
+
+def summary(runs):
+    """Each column's mean, and its deviation between seeds."""
+    columns = {column: [own[column] for own in runs] for column in COLUMNS}
+    return {
+        column: f"{statistics.fmean(values):.3g}" + (f" ± {statistics.stdev(values):.2g}" if len(runs) > 1 else "")
+        for column, values in columns.items()
+    }
+
+
+def draw_figure(results):
+    figure, ks = Figure((9, 3 * len(results)), layout="constrained"), [2**power for power in range(K.bit_length())]
+    for plots, (name, methods) in zip(figure.subplots(len(results), 2), results.items(), strict=True):
+        for plot, kind, shown in zip(plots, ("pass", "distinct_right"), (ks, ks[1:]), strict=True):
+            for (label, runs), colour in zip(methods.items(), ("#8a8f98", "#c2410c", "#1f6feb"), strict=True):
+                values = [[own[f"{kind}@{k}"] for own in runs] for k in shown]
+                plot.fill_between(shown, [*map(min, values)], [*map(max, values)], color=colour, alpha=0.2, linewidth=0)
+                plot.plot(shown, [*map(statistics.fmean, values)], "o-", color=colour, label=label, markersize=4)
+            plot.set_xscale("log", base=2)
+            plot.set_xticks(shown, [*map(str, shown)])
+            plot.set(title=f"{name}: {kind}@k", xlabel="k", ylim=(0, None))
+            plot.legend(frameon=False)
+    save_figure(figure, "verifiers")
+
+
+def main():
+    rows, curve = [], []
+    found = {name: compare(name) for name in TASKS}
+    results = {name: methods for name, (methods, _) in found.items()}
+    for name in TASKS:
+        rows += [{"Task": name, "Model": label, **summary(runs)} for label, runs in results[name].items()]
+    write_table("verifiers", "comparison", rows)
+    draw_figure(results)
+    for name, (methods, rate) in found.items():
+        runs = {coverage: run(grpo, name, 0, learning_rate=rate, coverage=coverage) for coverage in COVERAGES}
+        for coverage, own in sorted({**runs, grpo.GRPOConfig.coverage: methods["Ours"][0]}.items()):
+            curve.append({"Task": name, "coverage": coverage, **{column: own[column] for column in COLUMNS[:3]}})
+    write_table("verifiers", "coverage", curve)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..critics.base import Critic, Rollout, Tilted, Trust
 from ..ebm.records import Completions, total
 from ..ebm.target import Target
-from ..maths.groups import group_sum
+from ..maths.groups import group_logsumexp, group_sum
 from ..maths.rewards import reaches, unscored
 from ..state import keys
 from .estimators import Estimator
@@ -17,7 +17,16 @@ from .statistics import Statistics
 
 
 class BestReward(Estimator):
-    """Two advantages, both relative to a prompt's other samples, so that it needs neither Z nor the highest reward."""
+    """The sum of two advantages. Both compare a prompt's samples, so neither Z nor the highest reward need be known.
+
+    GRPO's own, the standardised reward, moves probability to the best completions, and is indifferent among them.
+    `shortfalls` moves it among the group's best, to those that π gives less than their share of a. Each vanishes at
+    the target, and neither grows with a completion's length. Its loss is minus the mean reward.
+
+    Attributes:
+        coverage: The weight of the second advantage.
+        floor: The lowest reward so far. A group that has nothing better is unsolved, and is not pulled back toward a.
+    """
 
     saved = {**Estimator.saved, **keys("floor")}
 
@@ -27,10 +36,10 @@ class BestReward(Estimator):
         self.floor = math.inf
 
     def estimate(self, signals: Signals, stats: Statistics) -> Estimate:
-        batch, group = signals.batch, signals.batch.group
-        target = self.target
+        batch, group, target = signals.batch, signals.batch.group, self.target
         scored, rewards = ~unscored(batch.rewards), target.reward(batch)
         best = signals.score.isfinite() & scored
+        # A completion that breaks a constraint ranks below all others.
         ranked = rewards.where(target.passes(batch), rewards.min() - (float(rewards.max() - rewards.min()) or 1.0))
         if not (target.steered or target.constrained):
             best &= ~reaches(-rewards, -min(self.floor, float(rewards.min())))
@@ -47,18 +56,20 @@ class BestReward(Estimator):
 
 def standardised(values: Tensor, counted: Tensor, group: Tensor) -> Tensor:
     """Each value less its group's mean, over the group's deviation. It is 0 if not `counted`, or if all are alike."""
-    centred = _centred(values, counted, group)
+    centred = torch.where(counted, values - _mean(values, counted, group), 0.0)
     deviation = _mean(centred**2, counted, group).sqrt()
     return torch.where(deviation > 1e-9 * values.abs().clamp(min=1), centred / deviation, 0.0)
 
 
 def shortfalls(log_w: Tensor, counted: Tensor, group: Tensor) -> Tensor:
-    centred = _centred(log_w, counted, group)
-    return centred / _mean(centred**2, counted, group).sqrt().clamp(min=1)
+    """w = P/π over its mean among the group's `counted` samples, less 1; and 0 for the others.
 
-
-def _centred(values: Tensor, counted: Tensor, group: Tensor) -> Tensor:
-    return torch.where(counted, values - _mean(values, counted, group), 0.0)
+    This descends KL(p‖π) among them. With log w in place of w, it lost right answers for good, and at the same pass@1
+    kept fewer distinct ones.
+    """
+    log_w = log_w.where(counted, -math.inf)
+    shares = (log_w - group_logsumexp(log_w, group)[group]).exp()
+    return torch.where(counted, shares * group_sum(counted.double(), group)[group] - 1, 0.0)
 
 
 def _mean(values: Tensor, counted: Tensor, group: Tensor) -> Tensor:
