@@ -16,6 +16,8 @@ nav:
       - Schemas and grammars: schemas.md
       - Rare behaviours: rare.md
       - RLHF: rlhf.md
+      - Verifiers: verifiers.md
+      - Move from GRPOTrainer: grpo.md
       - Move from PPOTrainer: migration.md
   - Declaring a target:
       - Scorers: scorers.md

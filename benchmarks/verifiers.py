@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from disco_trl import audit, grpo
 
-BATCH, JUDGED, K = 64, 128, 64
+STEPS, BATCH, JUDGED, K = 400, 64, 128, 64
 RATES = (3e-4, 1e-3, 3e-3)
 SEEDS, COVERAGES = (0, 1, 2), (0.0, 0.25, 1.0)
 COLUMNS = "pass@1", "pass@32", "distinct_right@32", "seconds"
@@ -31,10 +31,9 @@ class Task:
     module: ModuleType
     verifier: str
     tokens: int
-    steps: int
 
 
-TASKS = {"routes": Task(route_model, "arrives", 8, 400), "letters": Task(letter_model, "includes", 5, 200)}
+TASKS = {"routes": Task(route_model, "arrives", 8), "letters": Task(letter_model, "includes", 5)}
 
 
 def base_model(name):
@@ -64,7 +63,7 @@ def train(library, name, seed, **fields):
     start = time.process_time()
     args = library.GRPOConfig(
         "runs/scratch",
-        max_steps=task.steps,
+        max_steps=STEPS,
         per_device_train_batch_size=BATCH,
         max_completion_length=task.tokens,
         seed=seed,

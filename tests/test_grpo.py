@@ -15,7 +15,7 @@ from tiny import A, B, C
 from transformers import PrinterCallback
 
 from disco_trl import Target
-from disco_trl.grpo import GRPOConfig, GRPOTrainer, TrlParser
+from disco_trl.grpo import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser
 
 QUIET = {"max_completion_length": 3, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
 RUN = {"max_steps": 120, "per_device_train_batch_size": 128, "num_generations": 128, "learning_rate": 6e-3}
@@ -200,12 +200,22 @@ def test_unused_settings_are_named_in_one_warning():
         {"max_completion_length": None},
         {"beta": -1.0},
         {"divergence": "js"},
+        {"coverage": -0.5},
     ],
     ids=lambda fields: next(iter(fields)),
 )
 def test_a_setting_is_refused_by_name(tmp_path, fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         build(tmp_path, **fields)
+
+
+def test_moments_on_a_continuous_reward_need_a_beta(tmp_path):
+    def continuous(completion_ids, **columns):
+        return [hash(tuple(ids)) % 997 / 997 for ids in completion_ids]
+
+    declared = {"features": {"b": tiny.HAS["b"]}, "moments": {"b": 0.5}, "max_completion_length": 12}
+    with pytest.raises(ValueError, match="beta above 0"):
+        build(tmp_path, continuous, [{"prompt": "c", "number": n} for n in range(16)], **declared).train()
 
 
 def test_environments_and_images_are_refused_by_name(tmp_path):
@@ -222,7 +232,8 @@ def test_a_script_can_subclass_parse_copy_and_pickle_the_config():
         system_prompt: str | None = None
 
     flags = "--output_dir x --use_cpu --beta 0.04 --warmup_ratio 0.1 --system_prompt Hi --generation_batch_size 32"
-    (config,) = TrlParser(Own).parse_args_into_dataclasses(flags.split())
+    config, model = TrlParser((Own, ModelConfig)).parse_args_into_dataclasses([*flags.split(), "--torch_dtype=auto"])
+    assert (model.dtype, model.torch_dtype, model.trust_remote_code) == ("auto", "auto", False)
     assert (config.beta, config.system_prompt, config.steps_per_generation) == (0.04, "Hi", 4)
     assert dataclasses.replace(config, seed=1).generation_batch_size == 32
     assert pickle.loads(pickle.dumps(GRPOConfig("x", use_cpu=True))).learning_rate == 1e-6

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,6 +27,10 @@ _BARREN = 512
 _ENOUGH_PROMPTS = 256
 # The factors by which one round may grow a pool.
 _LEAST_GROWTH, _MOST_GROWTH = 1.3, 8.0
+_NO_TIES = (
+    "With beta=0 and a reward this finely graded, the target keeps one completion of each prompt, which leaves the "
+    "moments no freedom. Set beta above 0."
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class Search:
         tally, self._judged = self.tally, True
         untilted = self.weigh(tally, self.prompts) if self.weigh else tally.untilted(self.target)
         self.judgement = found = judge(self.target, tally, untilted, self.share, max(self.depth, DEPTH), from_base)
+        if self.target.keeps_best and self.target.steered and _has_no_ties(self.target, tally, untilted):
+            self.judgement = found = replace(found, problem=_NO_TIES, hopeless=True)
         drawn, self._rounds = tally.slot.bincount(), self._rounds + 1
         if found.problem or not found.fit:
             # What is missing may be rare in every prompt, or common in a prompt that has not been tried.
@@ -133,3 +139,9 @@ class Search:
             self.size = len(self.tally)
         self.prompts = self.population.take(prompts)
         self.wanted = pad(self.wanted, (0, len(self.prompts) - len(self.wanted)), value=each)
+
+
+def _has_no_ties(target: "Target", tally: Tally, untilted: Tensor) -> bool:
+    """Whether the reward takes many values, and most prompts' best is reached by one sample alone."""
+    best = group_sum(untilted.isfinite().double(), tally.slot)
+    return len(target.reward(tally).unique()) > len(tally) / 4 and bool(best.median() <= 1)

@@ -148,3 +148,16 @@ class GRPOConfig(OlderArguments, trl.GRPOConfig):
         for key in given.keys() & _GENERATION_FIELDS.keys():
             setattr(self, _GENERATION_FIELDS[key], given[key])
         return [f"generation_kwargs[{key!r}]" for key in given if key in _GENERATION_UNUSED]
+
+
+@dataclass
+class ModelConfig(trl.ModelConfig):
+    """TRL's, with the two names that scripts for its earlier releases read."""
+
+    torch_dtype: str | None = option(None, "Another name for dtype.")
+    # No field, since `GRPOConfig` now has that flag, and a parser cannot take it twice.
+    trust_remote_code = False
+
+    def __post_init__(self) -> None:
+        self.torch_dtype = self.dtype = self.torch_dtype or self.dtype
+        super().__post_init__()

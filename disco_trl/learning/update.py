@@ -57,7 +57,10 @@ class Updater:
             fresh: The weights are those that gave `batch.log_pi`.
             samples: The number to average over, if processes hold unequal shares.
         """
-        policy = self.policy
+        policy, useful = self.policy, batch.advantages.any(1).cpu()
+        if not batch.options.shape[2] and not useful.all():  # As where a prompt's samples are all wrong.
+            useful[0] |= not useful.any()  # The optimizer still needs a gradient, and other processes a pass.
+            batch, samples = batch[useful], samples or len(batch)
         # A retry starts from no gradient, and other processes would not take part in it.
         alone = self.accelerator.distributed_type == "NO"
         if not alone or any(weight.grad is not None for weight in self.model.parameters()):
