@@ -22,7 +22,7 @@ from disco_trl import audit, grpo
 
 STEPS, BATCH, JUDGED, K = 400, 64, 128, 64
 RATES = (3e-4, 1e-3, 3e-3)
-SEEDS, COVERAGES = (0, 1, 2), (0.0, 0.25, 1.0)
+SEEDS = (0, 1, 2)
 COLUMNS = "pass@1", "pass@32", "distinct_right@32", "seconds"
 
 
@@ -31,9 +31,13 @@ class Task:
     module: ModuleType
     verifier: str
     tokens: int
+    coverages: tuple[float, ...]
 
 
-TASKS = {"routes": Task(route_model, "arrives", 8), "letters": Task(letter_model, "includes", 5)}
+TASKS = {
+    "routes": Task(route_model, "arrives", 8, (0.0, 1.0)),
+    "letters": Task(letter_model, "includes", 5, (0.1, 0.5)),
+}
 
 
 def base_model(name):
@@ -127,7 +131,9 @@ def main():
     write_table("verifiers", "comparison", rows)
     draw_figure(results)
     for name, (methods, rate) in found.items():
-        runs = {coverage: run(grpo, name, 0, learning_rate=rate, coverage=coverage) for coverage in COVERAGES}
+        runs = {
+            coverage: run(grpo, name, 0, learning_rate=rate, coverage=coverage) for coverage in TASKS[name].coverages
+        }
         for coverage, own in sorted({**runs, grpo.GRPOConfig.coverage: methods["Ours"][0]}.items()):
             curve.append({"Task": name, "coverage": coverage, **{column: own[column] for column in COLUMNS[:3]}})
     write_table("verifiers", "coverage", curve)

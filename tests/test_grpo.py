@@ -18,7 +18,7 @@ from disco_trl import Target
 from disco_trl.grpo import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser
 
 QUIET = {"max_completion_length": 3, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-RUN = {"max_steps": 120, "per_device_train_batch_size": 128, "num_generations": 128, "learning_rate": 6e-3}
+RUN = {"max_steps": 100, "per_device_train_batch_size": 128, "num_generations": 128, "learning_rate": 3e-3}
 
 
 def has_a(completion_ids, **columns):

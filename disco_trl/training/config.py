@@ -50,7 +50,7 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         0.05, "The KL coefficient of the reward. Lower moves the model further; 0 keeps only the best completions."
     )
     coverage: float = option(
-        0.5, "With beta=0: how hard to keep the variety of the best completions. Lower it for pass@1; 0 is as GRPO."
+        0.25, "With beta=0: how hard to keep the variety of the best completions. Lower it for pass@1; 0 is as GRPO."
     )
     skip_none_rewards: bool = option(False, "Let a reward be None, which leaves it out of that completion's sum.")
     reward_weights: list[float] | None = option(None, "The weights of reward_funcs in their sum.")

@@ -83,9 +83,7 @@ class Schedule:
         if args.num_mini_batches > local:
             raise ValueError(f"num_mini_batches={args.num_mini_batches} exceeds a process's {local} completions.")
         if args.beta == 0 and self.generations == 1:
-            raise ValueError(
-                "beta=0 compares a prompt's completions with each other, so num_generations must be 2 or more."
-            )
+            raise ValueError("beta=0 compares a prompt's completions, so num_generations must be 2 or more.")
         self.distinct = self.samples // self.generations
         size = None if dataset is None else self.prompts.size
         epoch = None if size is None else math.ceil(size / self.distinct)
