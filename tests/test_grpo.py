@@ -18,7 +18,7 @@ from disco_trl import Target
 from disco_trl.grpo import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser
 
 QUIET = {"max_completion_length": 3, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-RUN = {"max_steps": 100, "per_device_train_batch_size": 128, "num_generations": 128, "learning_rate": 3e-3}
+RUN = {"max_steps": 70, "per_device_train_batch_size": 128, "num_generations": 128, "learning_rate": 5e-3}
 
 
 def has_a(completion_ids, **columns):
@@ -49,7 +49,11 @@ def distance(trainer, **declared):
     [
         (has_a, {}, {"allowed": tiny.has(A)}),
         ([has_a, count_b], {}, {"allowed": tiny.has(A) * tiny.has(B)}),
-        ([has_a, count_b], {"beta": 0.5, "reward_weights": [1, -2]}, {"bonus": 2 * (tiny.has(A) - tiny.has(B))}),
+        (
+            [has_a, count_b],
+            {"beta": 0.5, "coverage": GRPOConfig.coverage, "reward_weights": [1, -2]},
+            {"bonus": 2 * (tiny.has(A) - tiny.has(B))},
+        ),
         (
             has_a,
             {"features": {"b": tiny.HAS["b"]}, "moments": {"b": 0.7}},
@@ -59,12 +63,13 @@ def distance(trainer, **declared):
     ids=["right answers", "the highest sum", "beta above 0", "with a moment"],
 )
 def test_it_reaches_its_stated_target(tmp_path, rewards, fields, declared):
-    after, before = distance(build(tmp_path, rewards, **RUN, **fields), **declared)
+    """Any coverage has the same target, and a high one gets there in fewer steps."""
+    after, before = distance(build(tmp_path, rewards, **RUN, **{"coverage": 1.0} | fields), **declared)
     assert after < 0.05 and after < before / 8
 
 
 def test_without_coverage_the_right_answers_lose_their_proportions(tmp_path):
-    assert distance(build(tmp_path, **RUN | {"max_steps": 60}, coverage=0), allowed=tiny.has(A))[0] > 0.3
+    assert distance(build(tmp_path, **RUN | {"max_steps": 40}, coverage=0), allowed=tiny.has(A))[0] > 0.3
 
 
 def advantages(trainer):

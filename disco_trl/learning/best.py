@@ -42,7 +42,7 @@ class BestReward(Estimator):
         # A completion that breaks a constraint ranks below all others.
         ranked = rewards.where(target.passes(batch), rewards.min() - (float(rewards.max() - rewards.min()) or 1.0))
         if not (target.steered or target.constrained):
-            best &= ~reaches(-rewards, -min(self.floor, float(rewards.min())))
+            best &= ~reaches(-rewards, -self._lowest(batch))
         log_w = total(batch.log_a) + signals.score - total(batch.log_pi)
         own = standardised(ranked, scored, group) + self.coverage * shortfalls(log_w, best, group)
         tokens = torch.where(batch.mask, (signals.ratio * own)[:, None], 0.0)
@@ -51,7 +51,10 @@ class BestReward(Estimator):
 
     def update(self, signals: Signals, estimate: Estimate) -> None:
         super().update(signals, estimate)
-        self.floor = min(self.floor, float(self.target.reward(signals.batch).min()))
+        self.floor = self._lowest(signals.batch)
+
+    def _lowest(self, batch: Rollout) -> float:
+        return min([self.floor, *self.target.reward(batch)[~unscored(batch.rewards)].tolist()])
 
 
 def standardised(values: Tensor, counted: Tensor, group: Tensor) -> Tensor:
