@@ -77,6 +77,7 @@ def test_the_base_model_gives_exact_samples_with_no_reference_pass(monkeypatch):
     target = hybrid()
     with monkeypatch.context() as patch:
         patch.setattr(target.reference, "score", None)
+        patch.setattr(target.reference, "agreement", None)  # Its checks score a few samples.
         result, plain = QRS(target).sample(3000, seed=0), hybrid(moments=None)
     assert fits(result.completion_ids, target.log_score(None, ALL)) and result.diagnostics["tvd_bound"] < 1e-6
     # What is left is λ's error, which a target of constraints alone does not have.

@@ -1,6 +1,8 @@
 """Describe each prefix by a short vector, for the critics' networks."""
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -74,19 +76,31 @@ class TokenRegression(Stateful):
             binary = ((values == 0) | (values == 1)).all(0)
             self.centre = values.mean(0)
             self.scale = torch.where(binary, 1.0, (4 * values.std(0, correction=0)).clamp(min=1e-6))
-        vocabulary = len(self.weights)
-        sample, position = batch.mask.nonzero().T
-        pairs = (sample * vocabulary + batch.ids[sample, position]).unique()
-        sample, token = torch.unravel_index(pairs, (len(batch), vocabulary))
-        seen = token.bincount(minlength=vocabulary)
-        self.counts = self.counts.clamp(max=64) + seen
-        gain = 1 / (self.counts[token] + 3)
+        known, seen, held = _tokens_held(batch)
+        self.counts = self.counts.clamp(max=64).index_add(0, known, seen)
+        gain, weights = 1 / (self.counts[known] + 3), self.weights[known]
         # The tokens of one sample share its error, so that together they never overshoot.
-        crowding = torch.zeros(len(batch)).index_add_(0, sample, gain * seen[token] * (seen[token] > 1)).clamp(min=1)
+        crowding = _product(held, gain * seen * (seen > 1)).clamp(min=1)
         for _ in range(3):
-            errors = ((values - self.centre) / self.scale).index_add(0, sample, self.weights[token], alpha=-1)
+            errors = (values - self.centre) / self.scale - _product(held, weights)
             errors = (errors - errors.mean(0)).masked_fill(self.lexicon.fixed, 0)
-            self.weights.index_add_(0, token, (errors / crowding[:, None])[sample] * gain[:, None])
+            weights += _product(held.T, errors / crowding[:, None]) * gain[:, None]
+        self.weights[known] = weights
+
+
+def _tokens_held(batch: Completions) -> tuple[Tensor, Tensor, csr_array]:
+    """The batch's distinct tokens, how many samples hold each, and which do, `(samples, tokens)`."""
+    ids = np.sort(batch.ids.masked_fill(~batch.mask, -1).int().numpy())
+    first = np.diff(ids, prepend=-1) > 0
+    tokens = ids[first]
+    seen = np.bincount(tokens)
+    known, starts = np.flatnonzero(seen), np.pad(first.sum(1).cumsum(), (1, 0))
+    held = csr_array((np.ones(len(tokens), np.float32), ((seen > 0).cumsum() - 1)[tokens], starts))
+    return torch.from_numpy(known), torch.from_numpy(seen[known]).float(), held
+
+
+def _product(sparse: csr_array, dense: Tensor) -> Tensor:
+    return torch.from_numpy(sparse @ dense.numpy())
 
 
 class PrefixFeatures(Stateful):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from hashlib import blake2b
 from typing import Any
 
@@ -280,7 +280,7 @@ class LanguageModel:
         for module in model.modules():
             module.training = vars(module).get("gradient_checkpointing") is True
         try:
-            with self._fused():
+            with self._faster_layers():
                 yield
         finally:
             model.eval()
@@ -293,7 +293,7 @@ class LanguageModel:
         with ExitStack() as stack:
             if self.weights is not None:
                 stack.enter_context(self.weights.applied())
-            stack.enter_context(self._fused())
+            stack.enter_context(self._faster_layers())
             stack.enter_context(self._autocast())
             # Inside a caller's own autocast, casts of other weights would outlive their swap.
             torch.clear_autocast_cache()
@@ -306,8 +306,15 @@ class LanguageModel:
             self._static.release()
             self.use(left)
 
-    def _fused(self) -> AbstractContextManager:
-        return fused(self.network.model) if self.shortcuts.fuse else nullcontext()
+    @contextmanager
+    def _faster_layers(self) -> Iterator[None]:
+        shortcuts = self.shortcuts
+        with ExitStack() as stack:
+            if shortcuts.merge and self.network.device.type == "cpu":
+                stack.enter_context(self._merged.unpacked(shortcuts.autocast))
+            if shortcuts.fuse:
+                stack.enter_context(fused(self.network.model))
+            yield
 
     def _autocast(self) -> torch.autocast:
         dtype = self.shortcuts.autocast

@@ -32,7 +32,7 @@ class Shortcuts:
         share: Score each distinct prefix once, through a tree-shaped mask or a shared encoder pass.
         cache: Decode with the model's cache.
         branch: Decode the samples of a long prompt against one copy of its cache.
-        merge: Decode with LoRA merged into float32 copies of its layers, and with a CPU's 4-bit layers unpacked.
+        merge: Decode with LoRA merged into float32 copies of its layers, and keep a CPU's 4-bit layers unpacked.
         fuse: Compute GELU, and add LoRA's part, in one kernel each.
         spread: Share each of the decoder's products among a CPU's cores.
         static: Decode with a fixed cache, replayed as a CUDA graph on a GPU.

@@ -50,7 +50,7 @@ class Snapshot:
                 swapped.append((parameter, parameter.data))
                 self.tensors[index] = self.tensors[index].to(parameter.device)
                 parameter.data = self.tensors[index].to(parameter.dtype)
-            with _forwards({layer: layer.base_layer.forward for layer in self._idle if bypass}):
+            with _forwards({layer: layer.base_layer for layer in self._idle if bypass}):
                 yield
         finally:
             for parameter, data in reversed(swapped):
@@ -66,6 +66,7 @@ class MergedAdapters:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._kept: dict[nn.Module, Tensor] = {}
+        self._dense: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def layers(self, dtype: torch.dtype | None) -> list[Any]:
         """Those worth copying, under autocast to `dtype`, with their adapters as they stand."""
@@ -81,6 +82,23 @@ class MergedAdapters:
     def size(self) -> int:
         return sum(layer.in_features * layer.out_features for layer in self.layers(None))
 
+    def unpacked(self, dtype: torch.dtype | None) -> AbstractContextManager:
+        """A CPU's 4-bit layers use dense copies, which are kept. Otherwise, every pass would unpack them."""
+        bases = (layer.base_layer for layer in self.layers(dtype) if is_four_bit(layer.base_layer))
+        return _forwards(
+            {
+                base: partial(_unpacked, weight=self._matrix(base).to(dtype or base.compute_dtype), bias=base.bias)
+                for base in bases
+            }
+        )
+
+    def _matrix(self, base: Any) -> Tensor:
+        if not is_four_bit(base):
+            return _matrix(base)
+        if base not in self._dense or self._dense[base][0] is not base.weight:  # Merging replaces the weight.
+            self._dense[base] = base.weight, _matrix(base)
+        return self._dense[base][1]
+
     @contextmanager
     def applied(self, dtype: torch.dtype | None, keep: bool) -> Iterator[None]:
         """With `keep`, the copies stay at one address between calls, as a CUDA graph needs."""
@@ -89,10 +107,9 @@ class MergedAdapters:
             base = layer.base_layer
             if "forward" in vars(layer) and getattr(layer.forward, "func", None) is not _lora:
                 continue  # Bypassed by a snapshot, or hooked by Accelerate.
-            weight = _matrix(base)
             if not _is_float32(layer, dtype):
-                forwards[base] = partial(_unpacked, weight=weight.to(dtype or base.compute_dtype), bias=base.bias)
                 continue
+            weight = self._matrix(base)
             kept = self._kept.get(layer) if keep else None
             reusable = kept is not None and kept.device == weight.device
             merged = self._kept[layer].copy_(weight) if reusable else weight.to(torch.float32, copy=True)
