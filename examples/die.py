@@ -31,7 +31,7 @@ trainer = DistributionalTrainer(config, model=model, train_dataset=chats(TRAININ
 trainer.train()
 trainer.save_model()
 
-roll, rows = pipeline("text-generation", config.output_dir), Table()
+roll, rows = pipeline("text-generation", config.output_dir, dtype="float32"), Table()
 for kind, wordings in (("training", TRAINING), ("held out", HELD_OUT)):
     metrics = trainer.evaluate(chats(wordings))
     for wording, chat in zip(wordings, chats(wordings), strict=True):

@@ -78,8 +78,10 @@ class Population:
             return {"": self}
         ranks, found = {index: rank for rank, index in enumerate(self.order)}, defaultdict(list)
         most, goals = MAX_ROW_GOALS if self.target.declaration.moment_columns else MAX_GROUPS, {}
-        for index in sorted(self.order):
-            prompt = self._unencoded(self.source[index])
+        # A dataset is much quicker to go through than to index.
+        rows = enumerate(self.source) if len(self) == len(self.source) else ((i, self.source[i]) for i in sorted(ranks))
+        for index, row in rows:
+            prompt = self._unencoded(row)
             group, own = self.target.group_of(prompt), self.target.within(prompt, index + 1).declaration.row_goals
             found[group].append(index)
             if goals.setdefault(group, own) != own:
