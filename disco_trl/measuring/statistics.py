@@ -64,7 +64,7 @@ def sample_values(
         columns = {name: column for name, column in columns.items() if name in logged}
     for name, column in columns.items():
         found[Quantity("moment", name)] = column
-        if target.constrained and name not in target.required and passes.any():
+        if target.constrained and name not in target.required and passes.any() and not _is_moot(target, name):
             found[Quantity("moment_passing", name)] = column[passes]
     if by_group and declared.moments_by is not None:
         index, groups = index_of(map(target.group_of, batch.prompts))
@@ -81,6 +81,11 @@ def sample_values(
     last = batch.ids[torch.arange(len(batch)), batch.lengths - 1]
     ended = torch.isin(last, torch.tensor(target.reference.stop_ids, dtype=torch.long))
     return {**found, Quantity("length"): batch.lengths.double(), Quantity("truncated"): (~ended).double()}
+
+
+def _is_moot(target: Target, name: str) -> bool:
+    """Whether a label's share among passing samples says nothing new, since only shares forbid anything."""
+    return name not in target.declaration.features and not target.required
 
 
 def _logged_labels(target: Target) -> list[str]:
