@@ -75,6 +75,25 @@ def test_a_scorer_whose_answers_are_no_use_is_asked_one_round(lm, kind):
     assert len(alone) == guide.calls == 128 and not guide.critic.features.regression.lexicon.rows.any()
 
 
+def test_words_to_avoid_seed_the_regression_with_no_guesses(lm):
+    listed = range(100, SIZE, 5)
+    guide = studied(lm, ~scorers.Keywords([WORDS[token] for token in listed]), 1024)[1]
+    lexicon = guide.critic.features.regression.lexicon
+    found = lexicon.rows[lexicon.kind, 0].nonzero()[:, 0].tolist()
+    assert len(found) > len(listed) / 2 and set(found) <= set(listed) and not lexicon.fixed.any()
+
+
+def test_many_shares_take_one_column(lm):
+    def last(completion_ids):
+        return [str(ids[-1] % 20) for ids in completion_ids]
+
+    target = Target(lm, features={"last": last}, moments={"last": {str(label): 0.05 for label in range(20)}})
+    target.fit(num_samples=512)
+    guide = Guide.study(target, draw(target, lm.encode([""]) * 128, Sampler(lm), "pool"))
+    assert guide.critic.features.regression.weights.shape[1] == 1
+    assert guide.following(lm.encode([""]), torch.zeros(1, 0, dtype=torch.long)).isfinite().all()
+
+
 def test_a_pool_in_which_nothing_passes_gives_a_flat_guide(lm):
     guide = studied(lm, scorers.Keywords(["absent"]), 256, samples=128)[1]
     assert guide.level is None and not guide.trust

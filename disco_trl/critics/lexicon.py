@@ -13,7 +13,7 @@ from ..ebm.records import Completions, Scored
 from ..ebm.scoring import scorer_columns
 from ..ebm.target import Target
 from ..lm.model import LanguageModel
-from ..scorers.calling import ScorerError
+from ..scorers.calling import ScorerError, without_retries
 from ..scorers.grading import grades
 from .survey import survey
 
@@ -26,6 +26,8 @@ _GREED = 10.0
 _SHARPNESS, _RIDGE, _WIDTH = 1.5, 0.3, 256
 # Scores that explain less of the outcomes' variance than this are dropped.
 _USEFUL = 0.04
+# Explaining this share of what a rival does counts as a tie.
+_NEARLY = 0.9
 _NO_LOGS = {"log_metric": lambda name, value: None, "log_extra": lambda column, values: None}
 
 
@@ -72,11 +74,10 @@ class Enquiry:
             known = _scaled(answers, shares[asked])
             # Processes must agree to the last bit, whatever their hardware.
             guesses = lm.world.gather(lambda: _guesses(embeddings, asked, known))[0]  # noqa: B023
-            # After a search, few words of a list are left, and a guess would mostly be wrong.
-            listed = ((answers == 0) | (answers == 1)).all(0) & (answers.mean(0) < 0.5)
-            scores = guesses.index_copy(0, asked, known)
-            exact = torch.zeros_like(guesses).index_copy(0, asked, answers)
-            scores = torch.where(listed & (self._explained(exact) >= self._explained(scores)), exact, scores)
+            scores, exact = guesses.index_copy(0, asked, known), torch.zeros_like(guesses).index_copy(0, asked, known)
+            # If a list of words explains the outcomes about as well, guesses would only add words that are not on it.
+            listed = ((answers == 0) | (answers == 1)).all(0)
+            scores = torch.where(listed & (self._explained(exact) >= _NEARLY * self._explained(scores)), exact, scores)
             useful &= self._useful(scores, last=index == _ROUNDS - 1)
             if not useful.any():
                 break
@@ -89,7 +90,7 @@ class Enquiry:
     def _useful(self, scores: Tensor, last: bool) -> Tensor:
         """The first answers need only show promise. If the pool's outcomes are all alike, nothing else is known."""
         alike = self.target.values(self.pool, self.names).std(0, correction=0) == 0
-        bar = (self.rivals * (0.9 if last else 0.5)).clamp(min=_USEFUL)
+        bar = (self.rivals * (_NEARLY if last else 0.5)).clamp(min=_USEFUL)
         return scores.any(0) & (alike | (self._explained(scores) >= bar))
 
     def _ask(self, tokens: Tensor, wanted: Tensor) -> Tensor:
@@ -105,7 +106,8 @@ class Enquiry:
                 places = [place for place, source in enumerate(sources) if source[0] == name]
                 labels: Sequence[str] = [label for place in places for label in sources[place][1:]]
                 try:
-                    found = grades(name, declared.features[name], columns, extras, labels)
+                    with without_retries():
+                        found = grades(name, declared.features[name], columns, extras, labels)
                 except ScorerError:
                     found = np.full((len(own), len(places)), math.nan)
                 answers[:, places] = torch.from_numpy(found).float()
@@ -154,11 +156,12 @@ def _embeddings(lm: LanguageModel, shares: Tensor) -> Tensor:
     """The input embeddings on the host, less the usual token's, at unit length."""
     network = lm.network
     table = (network.base.get_decoder() if network.is_encoder_decoder else network.base).get_input_embeddings()
-    device, parts, projection = next(table.parameters()).device, [], None
+    parts, projection = [], None
     for tokens in torch.arange(network.vocabulary).split(8192):
-        rows = table(upload(tokens, device)).float()
+        rows = table(upload(tokens, network.device)).float()
         if rows.shape[1] > _WIDTH and projection is None:
-            projection = upload(torch.randn(rows.shape[1], _WIDTH, generator=torch.Generator().manual_seed(0)), device)
+            projection = torch.randn(rows.shape[1], _WIDTH, generator=torch.Generator().manual_seed(0))
+            projection = upload(projection, rows.device)
         parts.append((rows if projection is None else rows @ projection).cpu())
     rows = torch.cat(parts)
     return normalize(rows - rows[shares.topk(min(len(rows), 4096)).indices].mean(0), dim=1)

@@ -10,8 +10,9 @@ import reprlib
 import threading
 import time
 import warnings
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -86,6 +87,16 @@ def require_numbers(name: str, values: np.ndarray, role: str) -> None:
             f"Scorer {name!r} returned the label {values[0]!r}, but {role} must be a number. To steer labels, give "
             f"their shares, as in moments={{{name!r}: {{{values[0]!r}: 1.0}}}}."
         )
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """A scorer that raises inside this is not tried again."""
+    token = _locating.set(True)
+    try:
+        yield
+    finally:
+        _locating.reset(token)
 
 
 def require_binary(name: str, values: np.ndarray, completions: Sequence[Text], role: str) -> None:
