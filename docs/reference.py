@@ -33,10 +33,14 @@ SECTIONS = {
         "ebm.fit.FitReport": "lambdas stderr ess kl",
         "ebm.fit.GroupFit": "",
         "Proposal": "",
+        "Prompted": "",
+        "Twist": "",
+        "Served": "",
     },
     "Sampling": {
         "QRS": "sample stream diagnose resample",
-        "sampling.samples.Samples": "",
+        "SMC": "",
+        "sampling.samples.Samples": "to_dataset",
         "sampling.samples.Sample": "",
     },
     "Measuring": {

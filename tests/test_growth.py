@@ -17,7 +17,7 @@ def test_a_long_prompt_is_run_once_for_its_group():
     network = tiny.model("llama", max_position_embeddings=2048)
     lm, prompts = tiny.language_model(network, 8, stop_ids=[]), [(tiny.A, tiny.B) * 250] * 32
     tokens = counted(network)
-    drawn = lm.sample(prompts, lm.uniforms(32, 0))
+    drawn = lm.decode(prompts, lm.uniforms(32, 0), False)  # Without the spot check, which scores a few samples again.
     decoding = sum(tokens)
     lm.score(prompts, drawn.ids, drawn.lengths)
     assert decoding <= 500 + 32 * 7 and sum(tokens) - decoding <= 500 + 32 * 7

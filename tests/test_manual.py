@@ -96,20 +96,28 @@ def test_no_example_is_left_out():
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, *helpers}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_snippets(page):
-    for snippet in blocks(page, "python"):
-        names = {}
-        exec(compile(snippet, page.name, "exec"), names)
-        assert "trainer" not in names or names["trainer"].state.global_step == SMALL["max_steps"]
+SNIPPETS = {snippet: page.name for page in PAGES for snippet in blocks(page, "python")}
+
+
+@pytest.mark.parametrize("snippet", SNIPPETS, ids=SNIPPETS.get)
+def test_python_snippet(snippet):
+    names = {}
+    exec(compile(snippet, SNIPPETS[snippet], "exec"), names)
+    assert "trainer" not in names or names["trainer"].state.global_step == SMALL["max_steps"]
 
 
 def test_command_line_snippets():
     lines = [line for page in PAGES for block in blocks(page, "bash") for line in block.splitlines()]
     commands = dict.fromkeys(line for line in lines if line.startswith("disco-trl"))
-    assert len(commands) == 4 and all(main(shlex.split(command)[1:]) == 0 for command in commands)
-    for page in PAGES:
-        for config in blocks(page, "yaml"):
-            Path("job.yaml").write_text(config)
-            command = ["sample", "--num_completions", "2"] if "output_file" in config else ["train", "--dry_run"]
-            assert main([*command, "--config", "job.yaml"]) == 0
+    few = ["--max_eval_samples", "64", "--num_completions", "1"]
+    assert len(commands) == 4 and all(main([*shlex.split(command)[1:], *few]) == 0 for command in commands)
+
+
+CONFIGS = {config: page.name for page in PAGES for config in blocks(page, "yaml")}
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=CONFIGS.get)
+def test_yaml_snippet(config):
+    Path("job.yaml").write_text(config)
+    command = ["sample", "--num_completions", "2"] if "output_file" in config else ["train", "--dry_run"]
+    assert main([*command, "--config", "job.yaml"]) == 0
