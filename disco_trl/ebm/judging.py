@@ -165,7 +165,8 @@ def label_tilts(
     label = positions(tally.features[:, declared.column(feature)], [declared.indicators[name][1] for name in names])
     noisy = np.ones(len(tally)) if sampled is None else sampled.numpy()
     masses = Masses.of(label.numpy(), log_weights.numpy(), tally.slot.numpy(), len(names), noisy)
-    solution = solve_shares(masses, *target.bounds, share)
+    low, high = target.bounds
+    solution = solve_shares(masses, low, high, share)
     return masses, solution, torch.from_numpy(np.r_[solution.lambdas, 0])[label]
 
 
@@ -225,7 +226,8 @@ def _judge_shares(
 
 
 def _explain_shares(target: "Target", feature: str, masses: Masses, samples: int) -> str:
-    seen, held = masses.shares.any(0), " and ".join(f"the constraint on {name!r}" for name in target.required)
+    seen = np.asarray(masses.shares.any(0))
+    held = " and ".join(f"the constraint on {name!r}" for name in target.required)
     wanted = zip(target.steered, target.bounds[0], seen, strict=False)
     missing = [target.declaration.indicators[name][1] for name, low, found in wanted if low > 0 and not found]
     where = f"In {samples} samples{' that had to meet ' * bool(held)}{held}"
@@ -244,7 +246,8 @@ def _shallowness(reached: Tensor, passing: Tensor) -> float:
 
 def _base_means(target: "Target", tally: Tally) -> dict[str, float]:
     """Of a pool from the base model. A label feature has its declared labels' shares."""
-    declared, found = target.declaration, {}
+    declared = target.declaration
+    found: dict[str, float] = {}
     weights = tally.log_ratio.exp() / tally.slot.bincount()[tally.slot] / len(tally.slot.unique())
     for name, column in zip(declared.features, tally.features.T, strict=True):
         if labels := list(declared.shares.get(name, ())):

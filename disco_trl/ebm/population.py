@@ -77,7 +77,8 @@ class Population:
         if column is None:
             return {"": self}
         ranks, found = {index: rank for rank, index in enumerate(self.order)}, defaultdict(list)
-        most, goals = MAX_ROW_GOALS if self.target.declaration.moment_columns else MAX_GROUPS, {}
+        most = MAX_ROW_GOALS if self.target.declaration.moment_columns else MAX_GROUPS
+        goals: dict = {}
         # A dataset is much quicker to go through than to index.
         rows = enumerate(self.source) if len(self) == len(self.source) else ((i, self.source[i]) for i in sorted(ranks))
         for index, row in rows:

@@ -118,11 +118,15 @@ class Drawn(Scored):
     log_a: Tensor
 
 
-class Scores(Protocol):
-    """Any record with the scorers' values, as in `Scored`."""
+class Features(Protocol):
+    """Any record with the features' values, as in `Scored`."""
 
     @property
     def features(self) -> Tensor: ...
+
+
+class Scores(Features, Protocol):
+    """With the rewards too, which may depend on a prompt's other samples."""
 
     @property
     def rewards(self) -> Tensor: ...

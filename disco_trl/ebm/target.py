@@ -34,7 +34,7 @@ from .goals import read_goal
 from .labels import code, codes, indicator, positions
 from .population import Population
 from .proposal import Proposal, Sampler, as_sampler
-from .records import Completions, Drawn, Marks, Scored, Scores, total
+from .records import Completions, Drawn, Features, Marks, Scored, Scores, total
 from .scoring import given_completions, scorer_columns
 
 
@@ -347,7 +347,7 @@ class Target:
                     "Return labels, wrap it in scorers.Bins, or give it a mean."
                 )
 
-    def values(self, batch: Scores, names: Sequence[str]) -> Tensor:
+    def values(self, batch: Features, names: Sequence[str]) -> Tensor:
         """`(samples, names)`, for features that return numbers and for declared indicators."""
         declared = self.declaration
         values = batch.features[:, [declared.column(name) for name in names]]
@@ -394,7 +394,7 @@ class Target:
                 f"between 0 and 1.{hint}"
             )
 
-    def conditions(self, batch: Scores) -> dict[str, Tensor]:
+    def conditions(self, batch: Features) -> dict[str, Tensor]:
         """A mask for each factor of b."""
         declared, found = self.declaration, {}
         for name, values in zip(self.required, self.values(batch, list(self.required)).T, strict=True):
@@ -408,7 +408,7 @@ class Target:
                 found[name] = allowed[positions(batch.features[:, declared.column(name)], list(shares))]
         return found
 
-    def passes(self, batch: Scores) -> Tensor:
+    def passes(self, batch: Features) -> Tensor:
         """b, as a mask."""
         if self.declaration.moment_columns:
             passes = torch.ones(len(batch.features), dtype=torch.bool)
@@ -473,7 +473,7 @@ class Target:
             tilts[rows] = own.tilt(Marks.of(batch, rows), self.report.groups[group].lambdas)
         return tilts
 
-    def tilt(self, batch: Scores, lambdas: Mapping[str, float]) -> Tensor:
+    def tilt(self, batch: Features, lambdas: Mapping[str, float]) -> Tensor:
         """λ·φ for one group's λ. It makes no indicator, so many labels cost no more than few."""
         declared, tilts = self.declaration, torch.zeros(len(batch.features), dtype=torch.float64)
         for name, goal in declared.goals.items():

@@ -85,7 +85,7 @@ class GRPOConfig(OlderArguments, trl.GRPOConfig):
             self.num_completions_to_print = self.per_device_train_batch_size * self.gradient_accumulation_steps
         local = self.per_device_train_batch_size * (self.steps_per_generation or 0)
         if local and self.generation_batch_size == local * int(os.environ.get("WORLD_SIZE", 1)):
-            self.generation_batch_size = None  # A copy of a config has both, which TRL would refuse.
+            self.generation_batch_size: Any = None  # A copy of a config has both, which TRL would refuse.
         super().__post_init__()
         if not self.ds3_gather_for_generation and getattr(self.deepspeed_plugin, "zero_stage", 0) == 3:
             raise ValueError("ds3_gather_for_generation=False is not supported: sampling gathers ZeRO-3's weights.")
@@ -159,5 +159,6 @@ class ModelConfig(trl.ModelConfig):
     trust_remote_code = False
 
     def __post_init__(self) -> None:
-        self.torch_dtype = self.dtype = self.torch_dtype or self.dtype
+        self.dtype: Any = self.torch_dtype or self.dtype
+        self.torch_dtype = self.dtype
         super().__post_init__()

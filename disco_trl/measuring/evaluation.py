@@ -140,7 +140,8 @@ class Evaluation:
         if target.declaration.moment_columns:
             owns = list(map(target.within, self.census.everyone.prompts))
         for name in self.samples.labels[0]:
-            start, wanted = indicator(name, ""), {}
+            start = indicator(name, "")
+            wanted: dict[str, tuple[float, float]] = {}
             for own in owns:
                 for label, (low, high) in own.declaration.shares.get(name, {}).items():
                     so_far = wanted.get(label, (0.0, 0.0))

@@ -27,8 +27,6 @@ class TargetSampler:
     # The draws that choosing and learning the proposal took, until a stream has reported them.
     overhead = 0
 
-    method: str
-
     def __init__(self, target: Target, proposal: AnyProposal = None, max_fit_samples: int | None = None) -> None:
         if target.keeps_best:
             target.require_score()

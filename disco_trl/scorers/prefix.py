@@ -57,10 +57,12 @@ def check_prefix(
 
     def arguments(texts: Sequence[str], ids: Sequence[Sequence[int]], finished: bool) -> dict[str, list]:
         shared = {"prompts": prompt, "completion_finished": finished, **columns}
-        own = {"completions": list(texts), "completion_ids": list(map(list, ids))}
+        own: dict[str, list] = {"completions": list(texts), "completion_ids": list(map(list, ids))}
         return {key: [value] * len(texts) for key, value in shared.items()} | own
 
-    rows = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in completions]
+    rows: list[list[int]] = [
+        tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in completions
+    ]
     ended = [[*row, tokenizer.eos_token_id] if tokenizer else row for row in rows]
     passes = call_scorers({name: scorer}, arguments(completions, ended, True))[name]
     require_binary(name, passes, completions, "a constraint")
