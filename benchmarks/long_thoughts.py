@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import torch
-import trl
 from common import kept, write_table
 from datasets import Dataset
 from ticket_model import pretrain
@@ -55,14 +54,14 @@ def judge(model, samples=256):
     }
 
 
-def train(library, **fields):
+def train():
     sizes = {"max_steps": STEPS, "per_device_train_batch_size": 16, "max_completion_length": CAP}
     quiet = {"save_strategy": "no", "disable_tqdm": True, "bf16": False, "gradient_checkpointing": False}
     args, start = (
-        library.GRPOConfig("runs/scratch", learning_rate=3e-4, **sizes, **quiet, **fields),
+        grpo.GRPOConfig("runs/scratch", learning_rate=3e-4, **sizes, **quiet),
         time.process_time(),
     )
-    trainer = library.GRPOTrainer(FOLDER, solves, args, Dataset.from_dict({"prompt": ["ask"] * 64}))
+    trainer = grpo.GRPOTrainer(FOLDER, solves, args, Dataset.from_dict({"prompt": ["ask"] * 64}))
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return {"Seconds": time.process_time() - start, **judge(trainer.model)}
@@ -73,8 +72,6 @@ if __name__ == "__main__":
         pretrain(FOLDER, WORDS, thoughts, steps=300)
     runs = {
         "The base model": lambda: {"Seconds": 0, **judge(FOLDER)},
-        "Ours": lambda: train(grpo),
-        "TRL": lambda: train(trl),
-        "Ours, beta=0.04": lambda: train(grpo, beta=0.04),
+        "Ours": lambda: train(),
     }
     write_table("verifiers", "long", [{"Run": name, **kept(f"long/{name}", run)} for name, run in runs.items()])

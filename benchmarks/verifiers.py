@@ -102,13 +102,14 @@ def summary(runs):
     """Each column's mean, and its deviation between seeds."""
     columns = {column: [own[column] for own in runs] for column in COLUMNS}
     return {
-        column: f"{statistics.fmean(values):.3g}" + (f" ± {statistics.stdev(values):.2g}" if len(runs) > 1 else "")
+        column: f"{statistics.fmean(values):.3g}"
+        + (f" ± {round(statistics.stdev(values), 3):.2g}" if len(runs) > 1 else "")
         for column, values in columns.items()
     }
 
 
 def draw_figure(results):
-    figure, ks = Figure((9, 3 * len(results)), layout="constrained"), [2**power for power in range(K.bit_length())]
+    figure, ks = Figure((9, 3 * len(results)), layout="constrained"), [1, 2, 4, 8, 16, 32]
     for plots, (name, methods) in zip(figure.subplots(len(results), 2), results.items(), strict=True):
         for plot, kind, shown in zip(plots, ("pass", "distinct_right"), (ks, ks[1:]), strict=True):
             for (label, runs), colour in zip(methods.items(), ("#8a8f98", "#c2410c", "#1f6feb"), strict=True):
