@@ -35,7 +35,7 @@ roll, rows = pipeline("text-generation", config.output_dir, dtype="float32"), Ta
 for kind, wordings in (("training", TRAINING), ("held out", HELD_OUT)):
     metrics = trainer.evaluate(chats(wordings))
     for wording, chat in zip(wordings, chats(wordings), strict=True):
-        replies = roll(chat, max_new_tokens=20, num_return_sequences=config.eval_samples // 4)
+        replies = roll(chat, max_new_tokens=20, num_return_sequences=config.eval_samples // 8)
         counts = Counter(reply["generated_text"][-1]["content"].strip().rstrip(".") for reply in replies)
         shares = {face: metrics[f"eval_moment/face={face}/{wording}"] for face in FACES}
         bare = f"{sum(counts[face] for face in FACES)} of {len(replies)}"
