@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from pkgutil import resolve_name
 
 ROOT = Path(__file__).resolve().parents[1]
 VOCABULARY, BATCH = 4096, 256
@@ -62,6 +63,11 @@ def measure(tokens, steps):
         def on_step_end(self, *args, **kwargs):
             stamps.append(watch())
 
+    # The guide takes a while to earn a say, and is not consulted until then.
+    try:
+        resolve_name("disco_trl.critics.token_critic:TokenCritic")._say = lambda *_: 0.9
+    except ImportError:  # Version 0.3.0
+        resolve_name("disco_trl.training.credit:Credit")._deserved = lambda *_: 0.9
     torch.set_num_threads(1)
     torch.manual_seed(0)
     shape = {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
@@ -80,7 +86,7 @@ def measure(tokens, steps):
         for name in filter(lambda name: not name.startswith("_") and callable(getattr(head, name)), dir(head)):
             watch.leave_out(head, name)
         trainer.train()
-    assert trainer.state.log_history[0]["guide"] > 0, "The guide took no part, so its time is missing."
+    assert trainer.state.log_history[0]["guide"] > 0.89, "The guide missed a step, so some of its time is missing."
     return [1000 * (after - before) for before, after in zip(stamps, stamps[1:], strict=False)]
 
 
