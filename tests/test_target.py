@@ -135,10 +135,10 @@ def test_a_plain_contradiction_is_found_on_the_first_pool():
     assert len(seen) == 1024
 
 
-def test_a_prompt_where_nothing_passes_is_resampled_and_reported():
+def test_a_prompt_where_nothing_passes_is_reported_and_costs_no_more_draws():
     fitted = target(constraints=lambda prompts: [prompt == "a" for prompt in prompts])
-    with pytest.warns(UserWarning, match="1 prompts, such as 'b'"):
-        assert fitted.fit(["a", "b"], num_samples=128).groups[""].samples == 64 + 512
+    with pytest.warns(UserWarning, match="1 of the 2 prompts that the fit tried, such as 'b'"):
+        assert fitted.fit(["a", "b"], num_samples=128).groups[""].samples == 128
 
 
 @pytest.mark.parametrize(
