@@ -35,6 +35,14 @@ def test_a_policy_on_its_way_to_a_rare_target_is_not_braked():
     assert 16 * log_pi.exp() @ rare < 0.5 and factor_after(log_pi, log_pi, log_p, 16, 200) == 1
 
 
+def test_steps_start_short_and_lengthen_with_the_gain():
+    brake, factors = Brake(smoothing=1.0), []
+    for gain in (0.0, 0.5, 50.0):
+        brake.update(torch.tensor([gain, 0.0]).double(), torch.ones(2).double(), torch.tensor([2.0, 0.0]).double())
+        factors.append(brake.affordable(steps=100, step_kl=0.1))
+    assert factors == pytest.approx([0.1, 0.1**0.5, 1.0])
+
+
 def test_a_policy_that_has_lost_ground_still_learns():
     brake, ones = Brake(), torch.ones(2)
     brake.update(torch.tensor([1.0, -0.5]), ones, torch.zeros(2))

@@ -17,7 +17,7 @@ from ..scorers.calling import ScorerError, without_retries
 from ..scorers.grading import grades
 from .survey import survey
 
-# The default budget for each scorer. It brought a classifier's twist as near to p as asking about 5,000 tokens did.
+# The default budget for each scorer. A classifier's twist came about as near to p as with 5,000 calls and no guesses.
 CALLS = 1024
 _ROUNDS, _MOST_CALLS = 4, 4096
 # A token's log-probability and this many times its guessed score decide which is asked about next.
@@ -132,13 +132,20 @@ def explained(scores: Tensor, batch: Completions, outcomes: Tensor) -> Tensor:
 
 
 def _scaled(answers: Tensor, shares: Tensor) -> Tensor:
-    """Less the median token's, and over the largest that is left."""
+    """Less the median token's, scaled to ±1 on each side, and squared.
+
+    A few strong words decide a classifier. With scores linear in its log-odds, the twist was 0.1 nats farther from p.
+    """
     ordered, order = answers.sort(0)
     middle = (shares[order].cumsum(0) < shares.sum() / 2).sum(0, keepdim=True).clamp(max=len(answers) - 1)
     centred = answers - ordered.gather(0, middle)
-    # A freak, such as a token of 60 dashes, must not flatten the others.
-    unit = torch.stack([own[own > 0].quantile(0.99) if own.any() else own.new_ones(()) for own in centred.abs().T])
-    return (centred / unit).clamp(-1, 1)
+
+    def squared(side: Tensor) -> Tensor:
+        # A freak, such as a token of 60 dashes, must not flatten the others.
+        unit = torch.stack([own[own > 0].quantile(0.99) if own.any() else own.new_ones(()) for own in side.T])
+        return (side / unit).clamp(max=1).square()
+
+    return squared(centred.clamp(min=0)) - squared((-centred).clamp(min=0))
 
 
 def _shares(lm: LanguageModel, pool: Completions) -> Tensor:

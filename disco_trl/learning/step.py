@@ -30,6 +30,7 @@ from .probe import StepProbe
 from .records import Clock, Estimate, Samples, Signals, Update
 from .solved import Solved
 from .statistics import Statistics, measure, reward_spread
+from .warm_start import starts_slowly
 from .weights import TrainedWeights, drop_momentum
 
 Log = Callable[[Mapping[str, float]], None]
@@ -135,8 +136,16 @@ class Learner(Stateful):
         landing = self.moments.enabled and bool(self.target.steered)
         automatic = self.rate.automatic_factors(estimate, stats.samples, clock.remaining if landing else 1.0)
         if self.brake.enabled:
-            automatic["brake"] = self.brake.rate_factor
+            automatic["brake"] = self._braking(estimate, stats, clock)
         return automatic | ({} if self.stopping.tolerance is None else {"cooling": self.stopping.rate_factor})
+
+    def _braking(self, estimate: Estimate, stats: Statistics, clock: Clock) -> float:
+        """Steps that the twist leads have little noise. Moments must land, and a rare target gains nothing for long."""
+        brake, target = self.brake, self.target
+        if target.declaration.has_goals or target.keeps_best or starts_slowly(target, stats.samples):
+            return brake.rate_factor
+        unguided = brake.affordable(clock.steps, self.rate.goal)
+        return max(brake.rate_factor * (unguided + estimate.twist_share * (1 - unguided)), brake.floor)
 
     def _roll_back(self, problem: str, optimizer: Optimizer) -> None:
         if not self.weights.restorable:

@@ -1,5 +1,6 @@
 """Shorten steps when the policy's movement is noise, and not progress toward the target."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -37,11 +38,13 @@ class Brake(Stateful):
         enabled: Whether the rate obeys it.
         smoothing: The weight of a new batch in the running means.
         floor: The least factor. Only further steps can take the noise out again.
+        stake: The gain, in nats, that a run is credited with before it has shown any.
     """
 
     enabled: bool = True
     smoothing: float = 0.1
     floor: float = 0.1
+    stake: float = 0.05
 
     saved = keys("distance", "waste", "weight", "filled")
 
@@ -58,6 +61,15 @@ class Brake(Stateful):
             return 1.0
         distance, waste = self.distance / self.filled, self.waste / self.weight
         return max(1 - waste / max(distance, waste), self.floor)
+
+    def affordable(self, steps: int, step_kl: float) -> float:
+        """The factor at which a whole run of pure noise would cost less than has been gained so far.
+
+        `rate_factor` acts only once noise has done its harm. Under a linear decay, `steps` random steps go a third of
+        `steps`·`step_kl`, so this stakes two thirds of the gain.
+        """
+        gain = self.distance / self.filled - self.waste / self.weight if self.weight else 0.0
+        return min(math.sqrt(2 * max(gain, self.stake) / steps / step_kl), 1.0)
 
     def update(self, log_ratio: Tensor, under_policy: Tensor, under_target: Tensor) -> None:
         """See `travel`."""
