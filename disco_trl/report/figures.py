@@ -119,8 +119,12 @@ def _curves(record: Record, letter: Lettering) -> Figure | None:
         "Divergences, on training batches": {"kl_p_pi": "KL(p‖π)", "kl_pi_a": "KL(π‖a)", "tvd": "TVD"},
         "Effective samples per batch": {"ess": "ESS"},
     }
+    logged = {key for entry in history for key in entry}
+    panels = {title: lines for title, lines in panels.items() if logged & lines.keys()}
+    if not panels:
+        return None
     figure = Figure((10, 2.9), layout="constrained")
-    for plot, (title, lines) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    for plot, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for key, label in lines.items():
             if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
                 (line,) = plot.plot(*zip(*points, strict=True), label=letter(record["titles"].get(label, label), 24))
