@@ -87,6 +87,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.completions)
 
+    def _repr_html_(self) -> str:
+        rows = zip(self.prompts, self.completions, self.features, strict=True)
+        table = Table({"prompt": text_of(prompt), "completion": text_of(text), **own} for prompt, text, own in rows)
+        return table._repr_html_()
+
     def to_dataset(self) -> Dataset:
         """The input's columns, `completion`, and each feature by its name, in TRL's prompt-completion format.
 
@@ -129,11 +134,6 @@ def row_of(prompt: Text, columns: Fields, completion: Text, features: Fields) ->
 def dataset_of(rows: list[Record]) -> Dataset:
     names = dict.fromkeys(name for row in rows or [{"prompt": "", "completion": ""}] for name in row)
     return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
-
-    def _repr_html_(self) -> str:
-        rows = zip(self.prompts, self.completions, self.features, strict=True)
-        table = Table({"prompt": text_of(prompt), "completion": text_of(text), **own} for prompt, text, own in rows)
-        return table._repr_html_()
 
 
 def require_counts(**counts: object) -> None:
