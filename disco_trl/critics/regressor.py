@@ -12,6 +12,8 @@ RATE = 3e-3
 # No value is taken to lie further below the running level than this.
 RANGE = 8.0
 _WIDTH, _BATCH = 128, 1024
+# The steps whose inputs are gathered at once.
+_BLOCK = 8
 
 
 class Replay(Stateful):
@@ -80,20 +82,22 @@ class Regressor(Stateful):
         """Move the outputs for rows of the replay in the direction of `residual(rows, outputs)`.
 
         `inputs(rows)` serves where the network does not read the replay's own `"inputs"`. Both get their arguments on
-        the network's device, and `inputs` gets the rows of all steps at once.
+        the network's device, and `inputs` gets the rows of several steps at once.
         """
         weights = upload(self.replay["weights"] / self.replay["weights"].mean(), self.device)
         generator = torch.Generator().manual_seed(self.replay.additions)
         self.optimizer.param_groups[0]["lr"] = rate
         batches = torch.stack([torch.randperm(len(weights), generator=generator)[:_BATCH] for _ in range(steps)])
-        batches = upload(batches, self.device)
-        read = inputs(batches) if inputs else self.replay["inputs"][batches]
-        with torch.enable_grad():
-            for rows, features, weight in zip(batches, read, weights[batches], strict=True):
-                outputs = self.net(features)[:, 0]
+        for block in batches.split(_BLOCK):
+            block = upload(block, self.device)
+            read = inputs(block) if inputs else self.replay["inputs"][block]
+            for rows, features, weight in zip(block, read, weights[block], strict=True):
+                with torch.enable_grad():
+                    outputs = self.net(features)[:, 0]
                 outputs.backward((residual(rows, outputs.detach()) * weight).clamp_(-100, 100).div_(-len(rows)))
                 self.optimizer.step()
                 self.optimizer.zero_grad()
+            del read, features  # The next block's would otherwise be held beside them.
 
 
 def log_mean_residual(targets: Tensor, outputs: Tensor, prior: float) -> Tensor:

@@ -86,8 +86,9 @@ class TokenCritic(Critic):
         kept: list[Tensor] = []
         for rows in parts:
             part = pool[rows]
-            kept = [*kept[-7:], self.features(part, part.states)]
-            self._remember(part, kept[-1], score[rows])
+            features = self.features(part, part.states)
+            kept = [*kept[-7:], _at_last_token(part, features)]
+            self._remember(part, features, score[rows])
         log_weights = total(pool.log_a) - total(pool.log_q) + score
         if not log_weights.isfinite().any():
             return
@@ -104,7 +105,7 @@ class TokenCritic(Critic):
         log_mean = float(log_weights.logsumexp(0)) - math.log(len(batch))
         self.features.successes += float(effective_size(log_weights, batch.group).sum())
         if self.level is not None:
-            self._examine(batch, features, score - self.level)
+            self._examine(batch, _at_last_token(batch, features), score - self.level)
         self._remember(batch, features, score)
         if self.level is not None:
             weight = min(0.25, len(batch) / 512)
@@ -122,8 +123,7 @@ class TokenCritic(Critic):
 
     def _examine(self, batch: Rollout, features: Tensor, score: Tensor) -> None:
         """Test the predictions at each last token, on samples that have not been learned yet."""
-        last = torch.arange(len(batch)), batch.lengths - 1
-        features, outcome = take(features, *last), softplus(score)
+        last, outcome = _at_last_token(batch, batch.ids), softplus(score)
 
         def residual(predicted: Tensor) -> float:
             return float((outcome - softplus(predicted)).var(correction=0))
@@ -131,7 +131,7 @@ class TokenCritic(Critic):
         self.variance = 0.9 * self.variance + float(outcome.var(correction=0))
         self.values_residual = 0.9 * self.values_residual + residual(self._relative(features))
         if self.q.replay.additions:
-            self.twist_residual = 0.9 * self.twist_residual + residual(self.q.of_one(features, batch.ids[last]))
+            self.twist_residual = 0.9 * self.twist_residual + residual(self.q.of_one(features, last))
 
     def _remember(self, batch: Rollout, features: Tensor, score: Tensor) -> None:
         """Returns are kept without λ and ν, so that the critic follows a change in those at once."""
@@ -170,3 +170,7 @@ class TokenCritic(Critic):
             return replay["returns"]
         names, (places, index) = list(self.target.report.groups), replay["groups"].unique(return_inverse=True)
         return replay["returns"] + tilted.tilt([names[place] for place in places.tolist()], index, replay["features"])
+
+
+def _at_last_token(batch: Completions, per_token: Tensor) -> Tensor:
+    return take(per_token, torch.arange(len(batch)), batch.lengths - 1)
