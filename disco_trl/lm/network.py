@@ -72,7 +72,7 @@ class Network:
         )
         self.is_encoder_decoder = bool(self.base.config.is_encoder_decoder)
         self.accepts = set(inspect.signature(self.base.forward).parameters)
-        # transformers 5.27 renames `past_key_values`, and state-space models have their own name for it.
+        # State-space models, and those with code of their own, have other names for it.
         self.cache_name = next((n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values")
         self.vocabulary = embedding_rows(self.base)
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
@@ -155,9 +155,7 @@ class Network:
 
     def enable_checkpointing(self) -> None:
         if not any(vars(module).get("gradient_checkpointing") is True for module in self.base.modules()):
-            # transformers 5.23 renames it.
-            name = "activation" if hasattr(self.base, "activation_checkpointing_enable") else "gradient"
-            getattr(self.base, f"{name}_checkpointing_enable")({"use_reentrant": False})
+            self.base.activation_checkpointing_enable({"use_reentrant": False})
 
     def __call__(self, skip_head: bool, through: Any = None, **inputs: Any) -> tuple[Tensor, Any]:
         """The logits, or with `skip_head` the output layer's input, and the cache if `use_cache` was given.

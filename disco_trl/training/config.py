@@ -138,9 +138,8 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         self.auto_length = self.num_train_epochs is _ONE_EPOCH and self.max_steps < 0
         # Unless asked for, half precision waits for a measurement of its error, and chunking bounds memory.
         self.bf16: Any = bool(self.bf16)
-        if self.gradient_checkpointing is None and not getattr(self, "activation_checkpointing", None):
-            renamed = hasattr(self, "activation_checkpointing")  # In transformers 5.23.
-            setattr(self, "activation_checkpointing" if renamed else "gradient_checkpointing", False)
+        if self.gradient_checkpointing is None and not self.activation_checkpointing:
+            self.activation_checkpointing: Any = False
         # `TrainingArguments` would rank checkpoints by a loss that we do not have, and any other metric upward.
         if self.load_best_model_at_end and self.metric_for_best_model is None:
             self.metric_for_best_model: Any = "kl_p_pi"
