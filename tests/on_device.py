@@ -357,24 +357,23 @@ def test_the_planners_arithmetic_bounds_what_is_allocated(weights, precision):
 
 @counted
 def test_a_short_device_is_planned_for_and_one_that_runs_out_is_retried(tmp_path, monkeypatch):
-    wide = partial(small, n_inner=2560)  # So that its activations outweigh the critic's, as a real model's do.
+    wide = partial(small, n_inner=8192)  # So that its activations outweigh the critic's, as a real model's do.
 
     def run():
         settings = {"max_steps": 1, "max_completion_length": 6, "warm_start": False, "moments": None, "features": None}
-        return train(
-            tmp_path, with_lora(wide()), **settings, constraints=[HAS["b"]], fit_samples=32, max_fit_samples=32
-        )
+        settings |= {"eos_token_id": [], "fit_samples": 32, "max_fit_samples": 32}
+        return train(tmp_path, with_lora(wide()), **settings, constraints=[HAS["b"]])
 
     expected = run().model
     gc.collect()
-    with second_device.limited(3_000_000), warnings.catch_warnings():
+    with second_device.limited(6_000_000), warnings.catch_warnings():
         warnings.filterwarnings("error", "The device ran out")
         planned = run()
     plan = planned.memory_plan()
     assert plan["samples_decoded_at_once"] < 32 and plan["tokens_per_backward_pass"] < 32
     monkeypatch.setattr(GPU, "mem_get_info", lambda device: (80 << 30,) * 2)
     gc.collect()
-    with second_device.limited(3_000_000), pytest.warns(UserWarning, match="ran out of memory"):
+    with second_device.limited(6_000_000), pytest.warns(UserWarning, match="ran out of memory"):
         retried = run()
     assert max(distance(found.model, expected) for found in (planned, retried)) < 0.01 * distance(wide(), expected)
 
