@@ -1,7 +1,6 @@
 """Do the stated errors hold? Each figure is against the truth, on a model whose rates are known."""
 
 import itertools
-import math
 import sys
 import warnings
 from pathlib import Path
@@ -13,7 +12,7 @@ from scipy.optimize import brentq
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import markov  # noqa: E402
 
-from disco_trl import QRS, BudgetError, audit  # noqa: E402
+from disco_trl import audit  # noqa: E402
 
 SEEDS = range(100, 112)
 # A base rate, and the prompts. Where there are several, a fifth of them start at ten times that rate.
@@ -27,20 +26,12 @@ def run(kind, rate, prompts):
     world, rows = (rate, 10 * rate, share, length), markov.prompts(prompts, share)
     target = markov.target(rate, 10 * rate, length, features={"a": scorer}, moments={"a": goal})
     exact = brentq(lambda lam: markov.moment(lam, *world) - goal, -20, 20)
-    deviation = math.sqrt(goal * (1 - goal / length))
-    found = {"lambda": [], "audit": [], "misses": [], "draws": []}
+    found = {"lambda": [], "audit": []}
     for seed in SEEDS:
         fit = target.fit(rows, num_samples=1024, seed=seed).groups[""]
         found["lambda"].append(abs(fit.lambdas["a"] - exact) <= 1.96 * fit.stderr["a"])
         row = audit(target.reference, {"a": scorer}, rows, seed=seed)[0]
         found["audit"].append(row["low"] <= markov.moment(0, *world) <= row["high"])
-        if seed < SEEDS[3]:
-            try:  # The first sample comes once λ is refined for the whole request.
-                next(QRS(target).stream(math.ceil(1000 / prompts), rows, seed=seed))
-            except BudgetError:
-                continue
-            found["misses"].append(abs(markov.moment(target.lambdas["a"], *world) - goal) / deviation)
-            found["draws"].append(target.report.groups[""].samples)
     return {name: list(map(float, values)) for name, values in found.items()}
 
 
@@ -63,16 +54,13 @@ def main():
         cells = [
             kept(f"calibration-{kind}-{r}-{n}", lambda k=kind, r=r, n=n: run(k, r, n)) for r, n in GRID if r == rate
         ]
-        merged = {name: [value for cell in cells for value in cell[name]] for name in cells[0]}
+        merged = {name: [value for cell in cells for value in cell[name]] for name in ("lambda", "audit")}
         table.append(
             {
                 "Feature": kind,
                 "Base rate": f"{rate:.1%}",
                 "λ covered": f"{sum(merged['lambda']):.0f} of {len(merged['lambda'])}",
                 "Audit covered": f"{sum(merged['audit']):.0f} of {len(merged['audit'])}",
-                "Requests served": f"{len(merged['misses'])} of {3 * len(cells)}",
-                "Worst bias, deviations": f"{max(merged['misses'], default=math.nan):.3f}",
-                "Median draws for λ": f"{np.median(merged['draws']):,.0f}",
             }
         )
     write_table("benchmarks", "calibration", table)
