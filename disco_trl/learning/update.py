@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..devices import upload
 from ..lm.model import LanguageModel
+from ..lm.modules import parameters_of
 from .records import Update
 
 
@@ -62,12 +63,13 @@ class Updater:
             useful[0] |= not useful.any()  # The optimizer still needs a gradient, and other processes a pass.
             batch, samples = batch[useful], samples or len(batch)
         # A retry starts from no gradient, and other processes would not take part in it.
-        alone = self.accelerator.distributed_type == "NO"
-        if not alone or any(weight.grad is not None for weight in self.model.parameters()):
+        alone, weights = self.accelerator.distributed_type == "NO", parameters_of(self.model)
+        if not alone or any(weight.grad is not None for weight in weights):
             return self._backward(batch, fresh, samples)
 
         def work() -> Progress:
-            self.model.zero_grad()
+            for weight in weights:
+                weight.grad = None
             return self._backward(batch, fresh, samples)
 
         return policy.memory.retrying(work, policy.pass_bytes(*batch.sequences[:2], backward=True))

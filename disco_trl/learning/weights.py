@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..devices import gpu_module
+from ..lm.modules import parameters_of
 
 # A copy of up to this share of a GPU's memory stays there. Fetching it would wait once for each tensor.
 _SMALL = 1 / 64
@@ -38,7 +39,7 @@ class TrainedWeights:
         return bool(torch.nn.utils.get_total_norm(self._tensors()).isfinite())
 
     def _tensors(self) -> list[Tensor]:
-        trained = (parameter.data for parameter in self.model.parameters() if parameter.requires_grad)
+        trained = (parameter.data for parameter in parameters_of(self.model) if parameter.requires_grad)
         return [data.to_local() if hasattr(data, "to_local") else data for data in trained]
 
 

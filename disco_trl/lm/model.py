@@ -15,10 +15,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..devices import take, upload
 from .agreement import Agreement
 from .decoding import Decoded, decode
+from .halves import HalfCopies
 from .heads import Head, head_of
 from .heads.linear import with_slopes
 from .loading import make_exact
 from .memory import Memory
+from .modules import evaluating, modules_of
 from .network import Network, Shortcuts
 from .prompts import Ids, PromptEncoder, Reading, encoder_of
 from .scoring import Chunk, chunk_states, plan_chunks
@@ -82,7 +84,7 @@ class LanguageModel:
         self.agreement: Agreement | None = None
         self.identity: dict[str, Any] | None = None
         self.memory = Memory(self.network)
-        self._merged = MergedAdapters(model)
+        self._merged, self._halves = MergedAdapters(model), HalfCopies(self.network)
         # The processes that each hold this model, and share its work.
         self.world = World()
         self.use(Shortcuts())
@@ -187,6 +189,8 @@ class LanguageModel:
             stack.enter_context(self.running())
             if shortcuts.merge:
                 stack.enter_context(self._merged.applied(shortcuts.autocast, keep=shortcuts.static))
+            if shortcuts.static:
+                stack.enter_context(self._halves.applied(self.memory.spare))
             yield
 
     def plain_stepper(self, prompt: int, each: int) -> tuple[Stepper, int]:
@@ -276,20 +280,21 @@ class LanguageModel:
     def differentiable(self) -> Iterator[None]:
         """Covers forward and backward. Only layers that checkpoint are in training mode, since they need it to."""
         self._static.make_room()
-        model = self.network.model.eval()
-        for module in model.modules():
-            module.training = vars(module).get("gradient_checkpointing") is True
+        evaluating(self.network.model)
+        for module in modules_of(self.network.model):
+            if vars(module).get("gradient_checkpointing") is True:
+                module.training = True
         try:
             with self._faster_layers():
                 yield
         finally:
-            model.eval()
+            evaluating(self.network.model)
             self.head.release()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """The network computes this distribution, in its precision."""
-        self.network.model.eval()
+        evaluating(self.network.model)
         with ExitStack() as stack:
             if self.weights is not None:
                 stack.enter_context(self.weights.applied())

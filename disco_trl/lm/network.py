@@ -3,8 +3,7 @@
 import inspect
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from ..devices import upload
 from ..scorers.models import embedding_rows
 from .kinds import Model
+from .modules import modules_of
 from .prompts import Ids
 from .weights import is_four_bit
 
@@ -112,7 +112,7 @@ class Network:
     def wiring(self) -> Hashable:
         """All that decides which code a pass runs: wrappers, hooks, and the state of each adapter."""
         found: list[Hashable] = [self.device, self.base.dtype, self.config._attn_implementation]
-        for place, module in enumerate(self.model.modules()):
+        for place, module in enumerate(modules_of(self.model)):
             if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
                 found.append((place, *module._forward_hooks, *module._forward_pre_hooks))
             if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
@@ -124,9 +124,12 @@ class Network:
 
     def addresses(self) -> tuple[int, ...]:
         """Of the weights and buffers, and of any copies that stand in for them."""
-        forwards = (getattr(vars(module).get("forward"), "keywords", {}) for module in self.model.modules())
-        copies = (keywords["weight"] for keywords in forwards if "weight" in keywords)
-        return tuple(tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers(), copies))
+        held: list[object] = []
+        for module in modules_of(self.model):
+            held += *module._parameters.values(), *module._buffers.values()
+            if isinstance(forward := vars(module).get("forward"), partial):
+                held += forward.keywords.values()
+        return tuple(tensor.data_ptr() for tensor in held if isinstance(tensor, Tensor))
 
     @property
     def decoder_start(self) -> int:

@@ -1,6 +1,6 @@
 """Run one model with other weights: an earlier copy of those being trained, or its adapters merged."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from .modules import modules_of, with_forwards
 from .products import linear
 
-_DENSE = (nn.Linear, Conv1D)
+DENSE = (nn.Linear, Conv1D)
 
 
 class Snapshot:
@@ -50,7 +51,7 @@ class Snapshot:
                 swapped.append((parameter, parameter.data))
                 self.tensors[index] = self.tensors[index].to(parameter.device)
                 parameter.data = self.tensors[index].to(parameter.dtype)
-            with _forwards({layer: layer.base_layer for layer in self._idle if bypass}):
+            with with_forwards({layer: layer.base_layer for layer in self._idle if bypass}):
                 yield
         finally:
             for parameter, data in reversed(swapped):
@@ -74,7 +75,7 @@ class MergedAdapters:
         return [
             layer
             for layer in _plain_lora(self.model)
-            if (type(layer) is LoraLinear and type(layer.base_layer) in _DENSE and _is_float32(layer, dtype))
+            if (type(layer) is LoraLinear and type(layer.base_layer) in DENSE and _is_float32(layer, dtype))
             or (is_four_bit(layer.base_layer) and layer.base_layer.weight.is_cpu)
         ]
 
@@ -85,7 +86,7 @@ class MergedAdapters:
     def unpacked(self, dtype: torch.dtype | None) -> AbstractContextManager:
         """A CPU's 4-bit layers use dense copies, which are kept. Otherwise, every pass would unpack them."""
         bases = (layer.base_layer for layer in self.layers(dtype) if is_four_bit(layer.base_layer))
-        return _forwards(
+        return with_forwards(
             {
                 base: partial(_unpacked, weight=self._matrix(base).to(dtype or base.compute_dtype), bias=base.bias)
                 for base in bases
@@ -119,7 +120,7 @@ class MergedAdapters:
             if keep:
                 self._kept[layer] = merged
             forwards[layer] = partial(linear, weight=merged, bias=base.bias)
-        with _forwards(forwards):
+        with with_forwards(forwards):
             yield
 
 
@@ -137,7 +138,7 @@ def fusable(model: nn.Module) -> dict[nn.Module, Callable]:
     """The layers that make several passes over their widest tensor where one would do, each with a better `forward`."""
     forwards: dict[nn.Module, Callable] = {
         module: partial(nn.functional.gelu, approximate="tanh")
-        for module in model.modules()
+        for module in modules_of(model)
         if type(module) is NewGELUActivation
     }
     for layer in _plain_lora(model):
@@ -147,7 +148,13 @@ def fusable(model: nn.Module) -> dict[nn.Module, Callable]:
 
 
 def fused(model: nn.Module) -> AbstractContextManager:
-    return _forwards(fusable(model))
+    return with_forwards(fusable(model))
+
+
+def fused_factors(layer: nn.Module) -> list[tuple[nn.Linear, nn.Linear, float]]:
+    """A, B and the scaling of each adapter, if this is a LoRA layer and `fused` is in force."""
+    forward = vars(layer).get("forward")
+    return forward.args[1] if isinstance(forward, partial) and forward.func is _lora else []
 
 
 def _lora(layer: Any, factors: list[tuple[nn.Linear, nn.Linear, float]], inputs: Tensor) -> Tensor:
@@ -167,8 +174,8 @@ def spread_over_cores(model: nn.Module) -> AbstractContextManager:
     def forward(layer: Any, inputs: Tensor) -> Tensor:
         return linear(inputs, _matrix(layer), layer.bias)
 
-    plain = (module for module in model.modules() if type(module) in _DENSE and "forward" not in vars(module))
-    return _forwards({layer: partial(forward, layer) for layer in plain})
+    plain = (module for module in modules_of(model) if type(module) in DENSE and "forward" not in vars(module))
+    return with_forwards({layer: partial(forward, layer) for layer in plain})
 
 
 def is_four_bit(layer: Any) -> bool:
@@ -184,7 +191,7 @@ def _matrix(layer: Any) -> Tensor:
 
 def _plain_lora(model: nn.Module) -> list[Any]:
     """The layers that add exactly scaling·B·A·x to their base layer."""
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    layers: list[Any] = [module for module in modules_of(model) if isinstance(module, LoraLayer)]
     return [
         layer
         for layer in layers
@@ -196,20 +203,6 @@ def _plain_lora(model: nn.Module) -> list[Any]:
 
 def _factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear, float]]:
     return [(layer.lora_A[n], layer.lora_B[n], layer.scaling[n]) for n in layer.active_adapters if n in layer.lora_A]
-
-
-@contextmanager
-def _forwards(replacements: Mapping[Any, Callable]) -> Iterator[None]:
-    earlier = {module: vars(module).get("forward") for module in replacements}
-    try:
-        for module, forward in replacements.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, original in earlier.items():
-            del vars(module)["forward"]
-            if original is not None:
-                vars(module)["forward"] = original
 
 
 class OtherAdapter:
