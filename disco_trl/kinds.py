@@ -1,28 +1,28 @@
 """Names for the plain data that passes between layers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 # A JSON object, or a row of a table or dataset, and the same where it is only read.
-Record: TypeAlias = dict[str, Any]
-Fields: TypeAlias = Mapping[str, Any]
+type Record = dict[str, Any]
+type Fields = Mapping[str, Any]
 
-Chat: TypeAlias = list[Record]
+type Chat = list[Record]
 # A prompt or completion as scorers see it.
-Text: TypeAlias = str | Chat
+type Text = str | Chat
 # A completion from elsewhere: text, a one-message chat or token ids.
-Completion: TypeAlias = Text | Sequence[int]
+type Completion = Text | Sequence[int]
 # Strings, chats, rows or a dataset. None means unconditional generation.
-Prompts: TypeAlias = Iterable | None
+type Prompts = Iterable | None
 # Texts, or rows with `text` or `completion`.
-Corpus: TypeAlias = Iterable[str | Fields]
+type Corpus = Iterable[str | Fields]
 
-ScorerFunction: TypeAlias = Callable[..., Any]
+type ScorerFunction = Callable[..., Any]
 # A scorer, or the plain-data form of a built-in one.
-ScorerSpec: TypeAlias = ScorerFunction | Fields
+type ScorerSpec = ScorerFunction | Fields
 # One scorer or several; constraints may be features' names.
-Constraints: TypeAlias = str | ScorerSpec | Sequence[str | ScorerSpec] | None
+type Constraints = str | ScorerSpec | Sequence[str | ScorerSpec] | None
 # A mean, or `(low, high)` with None for an open side. For a label feature, those by label, or "uniform".
-Moment: TypeAlias = float | str | Sequence[float | None] | Mapping[Any, Any]
+type Moment = float | str | Sequence[float | None] | Mapping[Any, Any]
 # The column that holds a feature's goals, or a column for each label.
-GoalColumns: TypeAlias = str | Sequence[str] | Mapping[str, str]
+type GoalColumns = str | Sequence[str] | Mapping[str, str]

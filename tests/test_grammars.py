@@ -61,7 +61,7 @@ def test_a_grammar_judges_whole_finished_texts(grammar, good, bad):
         ({"json_schema": "person.json"}, "not a file name"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json_schema": {"$ref": "other.json"}}, "does not fetch"),
+        ({"json_schema": {"$ref": "file:///other.json"}}, "does not fetch"),
     ],
 )
 def test_a_bad_grammar_is_refused_quickly(grammar, message):

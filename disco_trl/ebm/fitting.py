@@ -30,7 +30,7 @@ from .steered import masked, ready
 if TYPE_CHECKING:
     from .target import Target
 
-Searches = Mapping[str, Search]
+type Searches = Mapping[str, Search]
 
 FIT_SAMPLES = 1024
 # Unless a budget is given: the most draws to reach the goals at all, and to make them precise.

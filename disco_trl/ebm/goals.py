@@ -12,8 +12,8 @@ from ..scorers.base import suggestion
 from ..scorers.labels import JOIN, known_labels, spare_labels
 
 # Infinities stand for open sides.
-Range = tuple[float, float]
-Shares = dict[str, Range]
+type Range = tuple[float, float]
+type Shares = dict[str, Range]
 
 MAX_LABELS = 10_000
 # Shares may miss a sum of 1 by half of their last digit each, but within these bounds.

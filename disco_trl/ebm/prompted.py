@@ -22,7 +22,7 @@ from .steered import SteeredSampler, contexts
 if TYPE_CHECKING:
     from .target import Target
 
-Instruction = str | Callable[[Text], Text]
+type Instruction = str | Callable[[Text], Text]
 
 MAX_INSTRUCTIONS = 32
 _MIXES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -71,7 +71,7 @@ class Recipe:
         raise NotImplementedError
 
 
-AnyProposal: TypeAlias = "Proposal | Recipe | Sampler | ModelSource | None"
+type AnyProposal = Proposal | Recipe | Sampler | ModelSource | None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .target import Target
 
 # The log-weights to tilt, from a pool and the prompts of its slots.
-Weigh = Callable[[Tally, list[Prompt]], Tensor]
+type Weigh = Callable[[Tally, list[Prompt]], Tensor]
 
 # A prompt is given up once it passes less often than once in this many draws, and far less often than the others.
 _BARREN = 512

@@ -14,7 +14,7 @@ from .controllers.rate import Move, Pace
 from .weights import TrainedWeights
 
 _TOKENS = 192
-Sequences = tuple[list[Ids], Tensor, Tensor]
+type Sequences = tuple[list[Ids], Tensor, Tensor]
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from .statistics import Statistics, measure, reward_spread
 from .warm_start import starts_slowly
 from .weights import TrainedWeights, drop_momentum
 
-Log = Callable[[Mapping[str, float]], None]
+type Log = Callable[[Mapping[str, float]], None]
 
 
 @dataclass(eq=False)

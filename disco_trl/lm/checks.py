@@ -19,7 +19,7 @@ from .weights import fusable
 
 logger = logging.getLogger(__name__)
 
-Precision = torch.dtype | Literal["auto"] | None
+type Precision = torch.dtype | Literal["auto"] | None
 
 # The mean absolute error per token, in nats, that we accept from a reduced precision that nobody asked for.
 _AUTOCAST_ERROR = 0.02

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
@@ -10,8 +9,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from ..kinds import ScorerSpec
 from ..served import Served
 
-Model: TypeAlias = PreTrainedModel | PeftModel
-ModelSource: TypeAlias = str | Path | Model | Served
-TokenizerSource: TypeAlias = str | Path | PreTrainedTokenizerBase | ProcessorMixin | None
+type Model = PreTrainedModel | PeftModel
+type ModelSource = str | Path | Model | Served
+type TokenizerSource = str | Path | PreTrainedTokenizerBase | ProcessorMixin | None
 # Scorers, reward models or their names, alone, in a list or by name.
-Rewards: TypeAlias = ScorerSpec | ModelSource | Sequence[ScorerSpec | ModelSource] | Mapping[str, ScorerSpec] | None
+type Rewards = ScorerSpec | ModelSource | Sequence[ScorerSpec | ModelSource] | Mapping[str, ScorerSpec] | None

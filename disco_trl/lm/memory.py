@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
@@ -14,8 +13,6 @@ from ..devices import gpu_module
 from ..scorers.models import unplaced_bytes
 from .network import Network
 from .static import StaticStepper, static_shape
-
-Result = TypeVar("Result")
 
 # A CPU's budget and limits are set by what its caches favour. On a GPU, more than these gains no speed.
 _HOST_BUDGET, _HOST_ROWS, _HOST_TOKENS = 512 << 20, 256, 2048
@@ -152,7 +149,7 @@ class Memory:
         rows = self.budget // sizes.row(prompt, length, each)
         return min(max(1, rows if rows >= each else self.budget // sizes.row(prompt, length, max(1, rows))), _GPU_ROWS)
 
-    def retrying(self, work: Callable[[], Result], size: int) -> Result:
+    def retrying[Result](self, work: Callable[[], Result], size: int) -> Result:
         """Do `work`, again with half the budget whenever the device runs out. Unchunked, it needs `size` bytes."""
         before = self.budget, self.shrunk
         try:

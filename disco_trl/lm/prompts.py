@@ -15,7 +15,7 @@ from .pieces import Pieces
 if TYPE_CHECKING:
     from .model import LanguageModel
 
-Ids = tuple[int, ...]
+type Ids = tuple[int, ...]
 
 _NOT_COLUMNS = {"prompt", "input_ids", "attention_mask"}
 _RESERVED = {"prompts", "completions", "completion_ids", "prompt_ids", "prompt_separator", "prompt_template_kwargs"}

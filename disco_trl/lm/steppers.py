@@ -17,8 +17,8 @@ from .heads import Head
 from .network import Network
 from .prompts import Ids
 
-Step = tuple[Tensor, Tensor]
-Draw = tuple[Tensor, Tensor, Tensor | None]
+type Step = tuple[Tensor, Tensor]
+type Draw = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Stepper:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 from accelerate.utils import gather_object
@@ -14,7 +14,6 @@ from .prompts import Ids
 if TYPE_CHECKING:
     from .model import LanguageModel
 
-Result = TypeVar("Result")
 _SHARED = "Every process stops here."
 
 
@@ -34,7 +33,7 @@ class World:
     def share(self, items: int) -> slice:
         return slice(items * self.rank // self.size, items * (self.rank + 1) // self.size)
 
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
+    def gather[Result](self, work: Callable[[], Result]) -> list[Result]:
         """Each process's result of `work`, which must not communicate itself."""
         if self.size == 1:
             return [work()]
@@ -52,7 +51,7 @@ class World:
                 raise theirs
         return [result for result, _ in outcomes]
 
-    def run_models(self, work: Callable[[], Result]) -> list[Result]:
+    def run_models[Result](self, work: Callable[[], Result]) -> list[Result]:
         """As `gather`, for work that runs models: processes may then make unequal numbers of passes."""
         with self.whole():
             return self.gather(work)

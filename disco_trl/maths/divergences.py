@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .groups import leave_one_out
 
-PseudoReward = Callable[[Tensor], Tensor]
-Divergence = str | float | PseudoReward
+type PseudoReward = Callable[[Tensor], Tensor]
+type Divergence = str | float | PseudoReward
 
 # Keeps w² finite in float32. Weights normalised on a batch are far smaller.
 _LARGEST_LOG_WEIGHT = 40.0

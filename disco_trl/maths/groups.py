@@ -1,15 +1,12 @@
 """Reductions over samples that are labelled with a group index in `0 … groups - 1`."""
 
 from collections.abc import Hashable, Iterable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-Key = TypeVar("Key", bound=Hashable)
 
-
-def index_of(keys: Iterable[Key]) -> tuple[Tensor, list[Key]]:
+def index_of[Key: Hashable](keys: Iterable[Key]) -> tuple[Tensor, list[Key]]:
     """Each key's group index, and the distinct keys in order of first appearance."""
     seen: dict[Key, int] = {}
     return torch.tensor([seen.setdefault(key, len(seen)) for key in keys], dtype=torch.long), list(seen)

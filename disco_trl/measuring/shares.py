@@ -97,4 +97,5 @@ def share_distance(wanted: Shares, measured: Mapping[str, Measure]) -> Measure:
 
 
 def averaged(measures: Sequence[Measure]) -> Measure:
-    return Measure(*np.mean([(m.value, m.stderr, m.low, m.high) for m in measures], 0).tolist())
+    value, stderr, low, high = np.mean([(m.value, m.stderr, m.low, m.high) for m in measures], 0).tolist()
+    return Measure(value, stderr, low, high)

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..ebm.boundaries import is_binary
 from ..maths.importance import Estimate, Z, interval, mean
 
-Verdict = Literal["met", "missed", "inconclusive"]
-Goal = tuple[float, float]
+type Verdict = Literal["met", "missed", "inconclusive"]
+type Goal = tuple[float, float]
 
 # The default tolerance, in deviations at the goal. "Always" and "never" have no deviation, so they get a share.
 _TOLERANCE, _ALWAYS = 0.1, 0.005

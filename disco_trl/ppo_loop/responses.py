@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _REMEMBERED = 8192
 
-Match = tuple[Ids, int, int, Settings | None]
+type Match = tuple[Ids, int, int, Settings | None]
 
 
 def refuse(message: str) -> NoReturn:

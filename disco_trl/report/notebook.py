@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from html import escape
+from typing import Any
 
 from ..ebm.tables import Table
 from ..kinds import Record
@@ -9,7 +10,7 @@ from ..kinds import Record
 _COLUMNS = ("quantity", "feature", "group", "goal", "before", "after", "after_low", "after_high", "verdict")
 
 
-class Report(Record):
+class Report(dict[str, Any]):
     """The record as a dict. `images` holds its figures by name, as PNG in base 64."""
 
     def __init__(self, record: Record, images: Mapping[str, str]) -> None:

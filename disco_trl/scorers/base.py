@@ -12,7 +12,7 @@ from ..kinds import Fields, Record, ScorerFunction, ScorerSpec, Text
 from .calling import call_scorers, require_binary, text_of
 
 # One number, boolean or label per sample, or for an async scorer, a promise of those.
-Values = Sequence[float | str] | Awaitable[Sequence[float | str]]
+type Values = Sequence[float | str] | Awaitable[Sequence[float | str]]
 
 _KINDS: dict[str, type["Scorer"]] = {}
 

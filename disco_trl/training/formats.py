@@ -5,11 +5,10 @@ format 1 had no twist. A component that a format lacked is left out, and starts 
 """
 
 from collections.abc import Callable
-from typing import Any
+
+from ..kinds import Record
 
 FORMAT_VERSION = 3
-
-Record = dict[str, Any]
 
 
 def upgraded(record: Record, version: int) -> Record:

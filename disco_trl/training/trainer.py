@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from peft import PeftConfig
@@ -48,7 +48,7 @@ from .vllm import EngineSampler
 
 logger = logging.getLogger(__name__)
 
-Reward: TypeAlias = Callable | str | PreTrainedModel
+type Reward = Callable | str | PreTrainedModel
 
 # With goals by row: the rows that are fitted before training, and the fewest samples for any other.
 _FIRST_ROWS, _ROW_SAMPLES = 8, 32
