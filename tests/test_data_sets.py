@@ -71,8 +71,8 @@ def test_an_interrupted_file_ends_with_exact_counts_and_no_repeat(job, kind, fla
     Path("stop").unlink()
     assert job("--output_file", f"out.{kind}", *flags) == 0 and "Going on" in capsys.readouterr().err
     rows = load_dataset(kind.replace("jsonl", "json"), data_files=f"out.{kind}", split="train", cache_dir="cache")
-    assert rows.column_names == ["prompt", "day", "completion", "start"] and len(set(rows["completion"])) == 600
-    assert Counter(rows["start"]) == {"a": 300, "b": 150, "c": 150} and not any(Path().glob(".out*"))
+    assert rows.column_names == ["prompt", "day", "completion", "feature/start"] and len(set(rows["completion"])) == 600
+    assert Counter(rows["feature/start"]) == {"a": 300, "b": 150, "c": 150} and not any(Path().glob(".out*"))
     assert list(rows["prompt"]) == ["low"] * 300 + ["high"] * 300
     assert kind != "parquet" or set(rows["day"]) == {datetime.date(2020, 1, 2)}
 

@@ -53,7 +53,7 @@ def test_an_interrupted_file_keeps_its_rows_and_goes_on(name, capsys):
     assert [row["id"] for row in rows] == [number for number in "123" for _ in range(300)]
     assert all(row in rows for row in first) and rows[0]["input/completion"] == "two\nlines"
     assert len({row["completion"] for row in rows[:300]}) > 230
-    assert summary["moment/a"] == pytest.approx(sum(float(row["a"] in (True, "True")) for row in rows) / 900)
+    assert summary["moment/a"] == pytest.approx(sum(float(row["feature/a"] in (True, "True")) for row in rows) / 900)
     assert summary["accepted"] == 900 and {path.name for path in Path().glob("*out*")} - {"trainer_output"} == {name}
 
 

@@ -88,7 +88,7 @@ def test_the_command_line_writes_no_key(real, tmp_path, monkeypatch, capsys):
     assert main(["audit", "--config", "job.yaml"]) == 0 and main(["train", "--config", "job.yaml"]) == 2
     assert main(["audit", "--config", "job.yaml", f"--api_key={KEY}"]) == 2
     rows = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
-    assert len(rows) == 8 and {row["says"] for row in rows} <= {"a", "b", "unsure"}
+    assert len(rows) == 8 and {row["feature/says"] for row in rows} <= {"a", "b", "unsure"}
     assert KEY not in "".join([*capsys.readouterr(), *(path.read_text() for path in Path().rglob("*.*"))])
 
 

@@ -112,7 +112,8 @@ def _repository(options: Options) -> DatasetRepository | None:
 
 
 def _row(sample: Sample, prompt_column: str) -> Record:
-    return row_of(sample.prompt, {prompt_column: sample.prompt, **sample.columns}, sample.completion, sample.features)
+    features = {f"feature/{name}": value for name, value in sample.features.items()}
+    return row_of(sample.prompt, {prompt_column: sample.prompt, **sample.columns}, sample.completion, features)
 
 
 def _digest(options: Options, target: Target, prompts: Prompts) -> str:
