@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -241,7 +242,9 @@ def add_adapter(model: Model, peft_config: PeftConfig) -> Model:
         )
     if model.config.is_encoder_decoder and peft_config.task_type == "CAUSAL_LM":
         peft_config.task_type = "SEQ_2_SEQ_LM"  # TRL's command-line default is wrong for these models.
-    return get_peft_model(model, peft_config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # PEFT sets it rightly for each layer itself.
+        return get_peft_model(model, peft_config)
 
 
 def is_partitioned(model: Model) -> bool:
