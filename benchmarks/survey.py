@@ -1,12 +1,15 @@
 """The distance from a survey's declared shares, beside cross-entropy on soft labels in the same processor time.
 
 Both tune the same adapter on the same rows, eight to a step, and are judged by one plain forward pass per spelling.
-The peer runs at several rates, and its schedule ends when our run's time, fit included, is spent.
+The peer runs at several rates, and its schedule ends when our run's time, fit included, is spent. Both use bfloat16
+if the processor has it.
 """
 
 import argparse
 import csv
 import time
+from collections import defaultdict
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -47,7 +50,7 @@ def endings(model, tokenizer, prompts, answers):
     batch = tokenizer.pad({"input_ids": [[*p, *a] for p, a in zip(prompts, answers, strict=True)]}, return_tensors="pt")
     places = (batch.attention_mask.cumsum(1) - 1).clamp(min=0)
     logits = model(**batch, position_ids=places, logits_to_keep=max(map(len, answers)) + 1, use_cache=False).logits
-    return [row[-len(answer) - 1 :] for row, answer in zip(logits.log_softmax(2), answers, strict=True)]
+    return [row[-len(answer) - 1 :] for row, answer in zip(logits.float().log_softmax(2), answers, strict=True)]
 
 
 @torch.no_grad()
@@ -110,7 +113,9 @@ def cross_entropy(name, seconds, rate, seed):
         optimizer.param_groups[0]["lr"] = rate * min(1 - done, (steps + 1) / 4)
         prompts, shares = zip(*(next(order) for _ in range(ROWS_A_STEP)), strict=True)
         drawn, loss = [answers[own.multinomial(1)] for own in shares], 0
-        for logs, own, answer in zip(endings(model, tokenizer, prompts, drawn), shares, drawn, strict=True):
+        with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
+            ends = endings(model, tokenizer, prompts, drawn)
+        for logs, own, answer in zip(ends, shares, drawn, strict=True):
             rest = logs[range(1, len(answer) + 1), [*answer[1:], tokenizer.eos_token_id]].sum()
             loss = loss - (own @ logs[0, [answer[0] for answer in answers]] + rest) / ROWS_A_STEP
         loss.backward()
@@ -121,17 +126,25 @@ def cross_entropy(name, seconds, rate, seed):
     return judged(model, tokenizer, time.process_time() - start, steps)
 
 
+def row_of(method, runs):
+    means = {name.capitalize(): f"{np.mean([run[name] for run in runs]):.0f}" for name in ("seconds", "steps")}
+    kinds = "training rows", "held-out rows"
+    return {"Method": method} | means | {k.capitalize(): ", ".join(f"{run[k]:.3f}" for run in runs) for k in kinds}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3])
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--page", help="The page of the manual to write the table in.")
     args = parser.parse_args()
-    run = f"survey {args.model} {args.steps} {args.seed}"
-    results = {"disco_trl, defaults": kept(run, lambda: ours(args.model, args.steps, args.seed))}
-    for rate in args.rates:
-        peer = args.model, results["disco_trl, defaults"]["seconds"], rate, args.seed
-        results[f"Cross-entropy, rate {rate:g}"] = kept(f"{run} {rate}", lambda peer=peer: cross_entropy(*peer))
-    write_table(args.page, "survey", [{"method": name, **result} for name, result in results.items()])
+    results = defaultdict(list)
+    for seed in args.seeds:
+        run = f"survey {args.model} {args.steps} {seed}"
+        results["disco_trl, defaults"].append(own := kept(run, partial(ours, args.model, args.steps, seed)))
+        for rate in args.rates:
+            peer = partial(cross_entropy, args.model, own["seconds"], rate, seed)
+            results[f"Cross-entropy, rate {rate:g}"].append(kept(f"{run} {rate}", peer))
+    write_table(args.page, "survey", [row_of(method, runs) for method, runs in results.items()])
