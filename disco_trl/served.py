@@ -129,7 +129,7 @@ class Served:
             pool.shutdown(wait=False, cancel_futures=True)
 
     @cached_property
-    def _client(self) -> "OpenAI":
+    def _client(self) -> OpenAI:
         import openai
 
         # The client reads these from the environment, where they are meant for OpenAI.
@@ -177,7 +177,7 @@ class Served:
             message = {"content": choice["text"]} if key == "prompt" else choice["message"]
             text = message.get("content") or message.get("refusal")
             return Reply(text or "", int(answer["usage"]["completion_tokens"]), choice["finish_reason"] == "stop")
-        except (LookupError, TypeError, AttributeError):
+        except LookupError, TypeError, AttributeError:
             raise ServerError(f"{self!r} gave no completion or token count. Is base_url the API's root?") from None
 
 

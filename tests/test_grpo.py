@@ -150,7 +150,7 @@ def test_a_resumed_run_ends_where_the_whole_one_does(tmp_path):
     whole.train()
     resumed = build(tmp_path, rows=rows, **fields)
     resumed.train(tmp_path / "checkpoint-3")
-    assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
+    assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters(), strict=True))
     assert resumed.learner.solved.prompts == whole.learner.solved.prompts
     assert resumed.state.num_input_tokens_seen == whole.state.num_input_tokens_seen
 

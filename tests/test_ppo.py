@@ -235,7 +235,7 @@ def test_untidy_scripts_get_the_tidy_update(habit, elsewhere):
         trainer = loop()
         outputs = (loop() if elsewhere else trainer).generate(queries, **PURE)
         assert {len(output) - len(query) for query, output in zip(queries, outputs, strict=True)} == {1, 2, 3}
-        trainer.step(*zip(*map(shape, queries, outputs), strict=True), np.arange(32) % 5)
+        trainer.step(*zip(*map(shape, queries, outputs, strict=True), strict=True), np.arange(32) % 5)
         found.append(weights(trainer))
     torch.testing.assert_close(*found, atol=1e-6, rtol=0)
 
@@ -347,4 +347,4 @@ def test_shared_layers_are_frozen_and_stored_once():
         ppo_loop.PPOConfig(batch_size=2, learning_rate=0.01), model, reference, tiny.tokenizer()
     )
     trainer.step([[BOS]] * 2, [[A], [B]], [1, 0])
-    assert all(map(torch.equal, reference.pretrained_model.parameters(), tiny.model().parameters()))
+    assert all(map(torch.equal, reference.pretrained_model.parameters(), tiny.model().parameters(), strict=True))

@@ -116,7 +116,7 @@ def test_a_broken_run_resumes_to_the_same_weights(tmp_path, monkeypatch, unbroke
     assert ending is not SystemExit or raised.value.code == 143
     resumed = make(tmp_path)
     resumed.train(resume_from_checkpoint=True)
-    assert all(map(torch.equal, resumed.model.parameters(), unbroken))
+    assert all(map(torch.equal, resumed.model.parameters(), unbroken, strict=True))
 
 
 @pytest.mark.parametrize(("event", "step"), [("on_pre_optimizer_step", 0), ("on_step_begin", 5), ("on_step_end", 6)])

@@ -37,7 +37,7 @@ def make(folder, kind="lora", **changes):
 
 
 def same_weights(first, second):
-    return all(map(torch.equal, first.model.parameters(), second.model.parameters()))
+    return all(map(torch.equal, first.model.parameters(), second.model.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(

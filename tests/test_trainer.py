@@ -196,7 +196,7 @@ def test_a_scorer_that_raises_mid_run_leaves_the_policy_and_its_checkpoints(tmp_
     with pytest.raises(ScorerError, match="'flaky' raised ZeroDivisionError on sample 0"):
         trainer.train()
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")
-    assert all(map(torch.equal, trainer.model.parameters(), saved.parameters()))
+    assert all(map(torch.equal, trainer.model.parameters(), saved.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(

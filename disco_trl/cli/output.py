@@ -73,7 +73,7 @@ class SampleFile:
         try:
             header, *entries = map(json.loads, self._journal.read_bytes().split(b"\n")[:-1])
             self.header, self.earlier = header, [Sample(**entry) for entry in entries]
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             return False
         return (
             self._text(self.earlier).encode().replace(b"\r", b"").startswith(self.path.read_bytes().replace(b"\r", b""))

@@ -29,7 +29,7 @@ class Rollout(Drawn):
     states: Tensor
 
     @classmethod
-    def of_pool(cls, pool: Drawn) -> "Rollout":
+    def of_pool(cls, pool: Drawn) -> Rollout:
         """Samples that were drawn for something else. Their proposal stands for the policy, and their states are 0."""
         return cls(**pool.columns(), log_pi=pool.log_q, states=torch.zeros(()).expand(*pool.ids.shape, SKETCH))
 

@@ -24,13 +24,13 @@ class Guide:
         self._rows, self.kinds = critic.q.kinds()
 
     @classmethod
-    def study(cls, target: Target, pool: Drawn, calls: int = CALLS) -> "Guide":
+    def study(cls, target: Target, pool: Drawn, calls: int = CALLS) -> Guide:
         """`pool` may come from any proposal. `calls` is the budget for asking each scorer about single tokens."""
         critic = TokenCritic(target, token_calls=calls)
         critic.study(Rollout.of_pool(pool), Tilted(target))
         return cls(critic)
 
-    def refined(self, pool: Drawn) -> "Guide":
+    def refined(self, pool: Drawn) -> Guide:
         """After a further pool, with no more calls. This guide is then out of date."""
         self.critic.study(Rollout.of_pool(pool), Tilted(self.critic.target))
         return Guide(self.critic)

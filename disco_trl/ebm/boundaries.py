@@ -32,7 +32,7 @@ def is_surely_binary(values: Tensor) -> bool:
     return is_binary(values) and float(values.sum()) ** 2 / (2 * len(values)) >= _CONVINCING
 
 
-def settle(target: "Target", features: Tensor, example: Scored, last_chance: bool) -> bool:
+def settle(target: Target, features: Tensor, example: Scored, last_chance: bool) -> bool:
     """Record in the target's report what the pool shows. Returns whether more samples are needed to tell.
 
     Args:

@@ -26,7 +26,7 @@ def corpus_rows(corpus: Corpus) -> Iterator[tuple[Record, Completion]]:
         yield {"prompt": "", **row}, completion
 
 
-def corpus_marks(target: "Target", corpus: Corpus) -> Marks:
+def corpus_marks(target: Target, corpus: Corpus) -> Marks:
     """The texts are read in blocks, so a corpus can be a finite stream."""
     rows, parts = corpus_rows(corpus), []
     while block := list(islice(rows, 1024)):

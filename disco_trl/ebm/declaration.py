@@ -76,7 +76,7 @@ class Declaration:
         """Of a feature, or of an indicator's feature."""
         return list(self.features).index(self.indicators.get(name, (name,))[0])
 
-    def for_row(self, row: Fields, where: str) -> "Declaration":
+    def for_row(self, row: Fields, where: str) -> Declaration:
         """With this row's goals in place of `moment_columns`. `where` names the row in errors."""
         for column in self.goal_columns:
             if column not in row:

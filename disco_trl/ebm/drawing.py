@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 BLOCK = 2048
 
 
-def draw(target: "Target", prompts: list[Prompt], sampler: Sampler, *seed: object, measuring: bool = False) -> Drawn:
+def draw(target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, measuring: bool = False) -> Drawn:
     """One sample per entry of `prompts`, from all processes. A sample that fails a constraint has a log a of 0.
 
     For `measuring`, those too have their log a, and each prompt's uniforms are a Latin hypercube. Every sample is still
@@ -49,7 +49,7 @@ def draw(target: "Target", prompts: list[Prompt], sampler: Sampler, *seed: objec
 
 
 def blocks(
-    target: "Target", prompts: list[Prompt], sampler: Sampler, *seed: object, first: int = 0, measuring: bool = False
+    target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, first: int = 0, measuring: bool = False
 ) -> Iterator[Drawn]:
     """`draw`, a block at a time. Each block's seed ends with its first sample's number, counted from `first`."""
     for start in range(0, len(prompts), BLOCK):
@@ -57,7 +57,7 @@ def blocks(
 
 
 def draw_many(
-    target: "Target", prompts: list[Prompt], sampler: Sampler, *seed: object, first: int = 0, measuring: bool = False
+    target: Target, prompts: list[Prompt], sampler: Sampler, *seed: object, first: int = 0, measuring: bool = False
 ) -> Drawn:
     """All of `blocks`, with progress."""
     parts = []

@@ -47,13 +47,13 @@ class GroupFit:
         return min((cap.log_kappa for cap in self.caps if cap.tvd <= share), default=-math.inf)
 
     @classmethod
-    def untilted(cls, names: list[str], row_goals: str) -> "GroupFit":
+    def untilted(cls, names: list[str], row_goals: str) -> GroupFit:
         """A stand-in with λ = 0, whose errors have any use that needs precision fit it anew."""
         lambdas, errors = dict.fromkeys(names, 0.0), dict.fromkeys(names, 1.0)
         return cls(lambdas, errors, {}, 0, 0.0, (0.0, 1.0), (0.0, 1.0), 1, 1.0, 1.0, 1.0, (), row_goals)
 
     @classmethod
-    def from_plain(cls, record: Fields) -> "GroupFit":
+    def from_plain(cls, record: Fields) -> GroupFit:
         """Format 1 did not record how precise its fit was."""
         filled = {"moment_error": 1.0, "tvd_error": 0.5 / math.sqrt(max(record["ess"], 1)), "unseen": 0.0, **record}
         return cls(**{**filled, "caps": tuple(Cap(*cap) for cap in record.get("caps", ()))})
@@ -72,7 +72,7 @@ class Precision:
     tvd: float = math.inf
 
     @classmethod
-    def for_rows(cls, rows: float) -> "Precision":
+    def for_rows(cls, rows: float) -> Precision:
         """A twenty-fifth of a deviation, or the sampling noise of this many completions if that is larger."""
         return cls(moments=max(1 / 25, rows**-0.5))
 
@@ -107,7 +107,7 @@ class FitReport:
     pinned: Mapping[str, float] = field(default_factory=dict)
     exhaustive: tuple[tuple[str, ...], ...] = ()
 
-    def with_groups(self, groups: Mapping[str, GroupFit]) -> "FitReport":
+    def with_groups(self, groups: Mapping[str, GroupFit]) -> FitReport:
         """With these fits added, or in place of those of the same name."""
         return replace(self, groups={**self.groups, **groups})
 
@@ -117,7 +117,7 @@ class FitReport:
         return {"pinned": dict(self.pinned), "exhaustive": self.exhaustive, "fit": fits}
 
     @classmethod
-    def from_plain(cls, record: Fields) -> "FitReport":
+    def from_plain(cls, record: Fields) -> FitReport:
         fits = {group: GroupFit.from_plain(fit) for group, fit in record["fit"].items()}
         return cls(fits, dict(record["pinned"]), tuple(map(tuple, record.get("exhaustive", ()))))
 

@@ -62,7 +62,7 @@ class Fitter:
     """
 
     def __init__(
-        self, target: "Target", num_samples: int | None = None, max_samples: int | None = None, seed: int = 0
+        self, target: Target, num_samples: int | None = None, max_samples: int | None = None, seed: int = 0
     ) -> None:
         self.precise, num_samples = num_samples is None, FIT_SAMPLES if num_samples is None else num_samples
         if (least := min(num_samples, 1 if max_samples is None else max_samples)) < 1:
@@ -197,7 +197,7 @@ class Fitter:
         each = max(min(_PER_PROMPT, self.num_samples), self.num_samples // chosen)
         return {group: Search(self.target, own, prompts, each, weigh) for group, own in groups.items()}
 
-    def _budget(self, searches: Searches) -> "_Budget":
+    def _budget(self, searches: Searches) -> _Budget:
         floor = _wanted(searches) * (16 if len(searches) > 1 else 1)
         owns, reach = [search.target for search in searches.values()], MAX_FIT_SAMPLES
         if all(map(lone_label_feature, owns)):
@@ -205,7 +205,7 @@ class Fitter:
         reach, most = (max(self.max_samples or default, floor) for default in (reach, MAX_PRECISE_SAMPLES))
         return _Budget(reach, most, max(reach / len(searches), _PER_GROUP))
 
-    def _draw(self, searches: Searches, sampler: Sampler, budget: "_Budget", bar: tqdm, keep: bool) -> Drawn | None:
+    def _draw(self, searches: Searches, sampler: Sampler, budget: _Budget, bar: tqdm, keep: bool) -> Drawn | None:
         """Give each search what it wants, and return one of the samples. None if there is nothing to draw."""
         active = [search for search in searches.values() if search.wanted.any()]
         if not active or not budget.allows(searches):
@@ -246,7 +246,7 @@ class Fitter:
             warnings.warn(f"{message} Raise max_samples, or pass a proposal nearer to the target.", stacklevel=4)
 
 
-def provisional(target: "Target", pool: Drawn) -> tuple["Target", Tensor]:
+def provisional(target: Target, pool: Drawn) -> tuple[Target, Tensor]:
     """The target, or if it has no λ yet, a copy with a rough one from this pool; and the pool's log-weights for it.
 
     They are `-inf` in a group of which nothing has passed.

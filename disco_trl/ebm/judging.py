@@ -39,14 +39,14 @@ class Tally(Rows):
     log_ratio: Tensor
 
     @classmethod
-    def of(cls, batch: Drawn, slot: Tensor) -> "Tally":
+    def of(cls, batch: Drawn, slot: Tensor) -> Tally:
         return cls(slot, batch.features, batch.rewards, total(batch.log_a) - total(batch.log_q))
 
     @property
     def group(self) -> Tensor:
         return self.slot
 
-    def untilted(self, target: "Target") -> Tensor:
+    def untilted(self, target: Target) -> Tensor:
         """log P − log q, without λ·φ."""
         return self.log_ratio + target.untilted(self)
 
@@ -71,7 +71,7 @@ class Judgement:
 
 
 def judge(
-    target: "Target",
+    target: Target,
     tally: Tally,
     untilted: Tensor,
     share: float,
@@ -150,7 +150,7 @@ def judge(
     return Judgement(fit, reached, support, problem, hopeless, lost)
 
 
-def lone_label_feature(target: "Target") -> str | None:
+def lone_label_feature(target: Target) -> str | None:
     """The label feature whose shares are all that has a λ, if there is one."""
     indicators = target.declaration.indicators
     owners = {indicators[name][0] if name in indicators else None for name in target.steered}
@@ -158,7 +158,7 @@ def lone_label_feature(target: "Target") -> str | None:
 
 
 def label_tilts(
-    target: "Target", feature: str, tally: Tally, log_weights: Tensor, share: float = 1.0, sampled: Tensor | None = None
+    target: Target, feature: str, tally: Tally, log_weights: Tensor, share: float = 1.0, sampled: Tensor | None = None
 ) -> tuple[Masses, Solution, Tensor]:
     """The pool's mass on each label, the λ that gives it the declared shares, and each entry's λ·φ."""
     declared, names = target.declaration, target.steered
@@ -171,7 +171,7 @@ def label_tilts(
 
 
 def _judge_shares(
-    target: "Target",
+    target: Target,
     feature: str,
     tally: Tally,
     untilted: Tensor,
@@ -225,7 +225,7 @@ def _judge_shares(
     return Judgement(fit, reached, support, problem)
 
 
-def _explain_shares(target: "Target", feature: str, masses: Masses, samples: int) -> str:
+def _explain_shares(target: Target, feature: str, masses: Masses, samples: int) -> str:
     seen = np.asarray(masses.shares.any(0))
     held = " and ".join(f"the constraint on {name!r}" for name in target.required)
     wanted = zip(target.steered, target.bounds[0], seen, strict=False)
@@ -244,7 +244,7 @@ def _shallowness(reached: Tensor, passing: Tensor) -> float:
     return float(torch.where(reached < DEPTH / 2, 0.5 / reached.clamp(min=1), 0.0)[passing].mean())
 
 
-def _base_means(target: "Target", tally: Tally) -> dict[str, float]:
+def _base_means(target: Target, tally: Tally) -> dict[str, float]:
     """Of a pool from the base model. A label feature has its declared labels' shares."""
     declared = target.declaration
     found: dict[str, float] = {}
@@ -258,7 +258,7 @@ def _base_means(target: "Target", tally: Tally) -> dict[str, float]:
     return found
 
 
-def _unseen(target: "Target", features: Tensor, lambdas: np.ndarray, log_weights: Tensor, slot: Tensor) -> float:
+def _unseen(target: Target, features: Tensor, lambdas: np.ndarray, log_weights: Tensor, slot: Tensor) -> float:
     """The allowance for tilts above those seen. For binary features, those are combinations that never occurred."""
     if not lambdas.any():
         return 0.0
@@ -276,7 +276,7 @@ def _unseen(target: "Target", features: Tensor, lambdas: np.ndarray, log_weights
     return min(float(heaviest) * math.exp(step) / len(slot), 1.0) if step > 1e-9 else 0.0
 
 
-def _explain(target: "Target", conflict: Conflict, samples: int) -> str:
+def _explain(target: Target, conflict: Conflict, samples: int) -> str:
     names, goals = target.steered, target.declaration.moments
     name = names[conflict.feature]
     held = [f"{names[other]!r} at {describe(*goals[names[other]])}" for other in conflict.given]

@@ -31,7 +31,7 @@ _FEW_DRAWS = 16
 
 
 def fit_listed(
-    target: "Target",
+    target: Target,
     groups: Mapping[str, Population],
     samples: int,
     most: int,
@@ -78,7 +78,7 @@ def _blocks(groups: Mapping[str, list[Prompt]]) -> Iterator[dict[str, list[Promp
         yield block
 
 
-def from_list(sampler: Sampler, target: "Target", prompts: Population, seed: int) -> Sampler:
+def from_list(sampler: Sampler, target: Target, prompts: Population, seed: int) -> Sampler:
     """In place of the base model, where that would seldom give the wanted answers, a proposal that lists them."""
     if not (listed_feature(target) and sampler.draws_from(target.reference)):
         return sampler
@@ -100,7 +100,7 @@ class ListedSampler(Sampler):
     A completion's whole log q is on its first token.
     """
 
-    target: "Target"
+    target: Target
     lister: Lister
     # By prompt: the chance that the base model draws, and each answer's chance otherwise.
     _menus: dict[str, tuple[float, dict[Ids, float]]] = field(default_factory=dict)

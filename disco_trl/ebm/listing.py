@@ -27,14 +27,14 @@ _FEW_OPTIONS = 32
 _MOST_STOPS = 4
 
 
-def choices(target: "Target") -> dict[str, Choice]:
+def choices(target: Target) -> dict[str, Choice]:
     """The features whose answers can be listed."""
     lm, features = target.reference, target.declaration.features
     can_score = not lm.served and lm.stop_ids
     return {name: scorer for name, scorer in features.items() if can_score and isinstance(scorer, Choice)}
 
 
-def listed_feature(target: "Target") -> str | None:
+def listed_feature(target: Target) -> str | None:
     """The `Choice` whose shares are the target's only goal. Constraints and rewards merely weigh its answers."""
     declared = target.declaration
     names = [name for name in [*declared.goals, *declared.moment_columns] if name not in declared.constraints]
@@ -49,7 +49,7 @@ class Lister:
         self._known: dict[tuple, list[Ids]] = {}
 
     @classmethod
-    def of(cls, target: "Target") -> "Lister":
+    def of(cls, target: Target) -> Lister:
         """For a target that has a `listed_feature`."""
         return cls(target.reference, choices(target)[listed_feature(target) or ""])
 
@@ -85,7 +85,7 @@ class Lister:
         return [(*ids[:-1], stop) for ids in whole for stop in dict.fromkeys([ids[-1], *stops[:_MOST_STOPS]])]
 
 
-def scored_answers(target: "Target", answers: Completions) -> Drawn:
+def scored_answers(target: Target, answers: Completions) -> Drawn:
     """With the scorers' values and log a, computed in this process."""
     log_a = target.reference.score(*answers.sequences)
     return Drawn(**target.with_scores(answers).columns(), log_q=log_a, log_a=log_a)
@@ -117,7 +117,7 @@ class ListedPool:
     log_masses: Tensor
 
     @classmethod
-    def of_answers(cls, target: "Target", lister: Lister, prompts: list[Prompt]) -> "ListedPool":
+    def of_answers(cls, target: Target, lister: Lister, prompts: list[Prompt]) -> ListedPool:
         lm, (answers, slot) = target.reference, lister(prompts)
 
         def work() -> Drawn | None:
@@ -127,10 +127,10 @@ class ListedPool:
         return cls.of(Drawn.join(lm.world.run_models(work)), slot)
 
     @classmethod
-    def of(cls, answers: Drawn, slot: Tensor) -> "ListedPool":
+    def of(cls, answers: Drawn, slot: Tensor) -> ListedPool:
         return cls(answers, slot, torch.ones(len(answers), dtype=torch.bool), total(answers.log_a))
 
-    def with_samples(self, target: "Target", prompts: list[Prompt], counts: list[int], *seed: object) -> "ListedPool":
+    def with_samples(self, target: Target, prompts: list[Prompt], counts: list[int], *seed: object) -> ListedPool:
         """With so many more draws of each prompt from the base model."""
         slot = torch.repeat_interleave(torch.tensor(counts))
         if not len(slot):

@@ -28,14 +28,14 @@ MAX_ROW_GOALS = 1_000_000
 class Population:
     """Rows `order` of `source`. A prompt that occurs twice counts twice. If `endless`, they start a longer stream."""
 
-    target: "Target"
+    target: Target
     source: Sequence
     order: Sequence[int]
     endless: bool
     _encoded: list[Prompt] = field(default_factory=list)
 
     @classmethod
-    def of(cls, target: "Target", prompts: "Prompts | Population", seed: int = 0) -> "Population":
+    def of(cls, target: Target, prompts: Prompts | Population, seed: int = 0) -> Population:
         if isinstance(prompts, Population):
             return prompts
         rows = as_rows(prompts)
@@ -55,7 +55,7 @@ class Population:
         self._encoded.extend(self.target.reference.encode(self.source[index] for index in new))
         return self._encoded[:count]
 
-    def head(self, count: int) -> "Population":
+    def head(self, count: int) -> Population:
         """Only the first `count` prompts."""
         return Population(self.target, self.source, self.order[:count], self.endless)
 
@@ -71,7 +71,7 @@ class Population:
         return [prompts[index % len(prompts)] for index in range(start, start + samples)]
 
     @cached_property
-    def groups(self) -> Mapping[str, "Population"]:
+    def groups(self) -> Mapping[str, Population]:
         """By `moments_by`, in order of first appearance. Without it there is one group, named `""`."""
         column = self.target.declaration.moments_by
         if column is None:

@@ -62,7 +62,7 @@ class Prompted(Recipe):
         self.instructions, self.mix, self.tokens, self.pilot_samples = listed, mix, tokens, pilot_samples
         self.chosen: dict[str, object] = {}
 
-    def learn(self, target: "Target", prompts: Population, seed: int) -> Sampler:
+    def learn(self, target: Target, prompts: Population, seed: int) -> Sampler:
         lm, count = target.reference, len(self.instructions)
         rewritten = contexts(lm, [Proposal(prompt=instruction).rewrite for instruction in self.instructions])
         mixes = _MIXES if self.mix is None else (self.mix,)
@@ -85,7 +85,7 @@ class Prompted(Recipe):
 
 
 def _best(
-    target: "Target", pool: Drawn, log_weights: Tensor, start: Mixture, mixes: Sequence[float], spans: Sequence[int]
+    target: Target, pool: Drawn, log_weights: Tensor, start: Mixture, mixes: Sequence[float], spans: Sequence[int]
 ) -> Mixture:
     """The settings under which p's samples are likeliest. One pass per instruction gives log q for all of them."""
     lm, count = target.reference, len(start.shares)

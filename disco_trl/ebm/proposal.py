@@ -58,16 +58,16 @@ class Recipe:
     """
 
     drawn = 0
-    _learnt: "tuple[Target, Sampler] | None" = None
+    _learnt: tuple[Target, Sampler] | None = None
 
-    def sampler(self, target: "Target", prompts: "Population", seed: int) -> "Sampler":
+    def sampler(self, target: Target, prompts: Population, seed: int) -> Sampler:
         if target.reference.served:
             raise ValueError(f"{type(self).__name__} steers token by token, which a Served model does not allow.")
         if self._learnt is None or self._learnt[0] is not target:
             self._learnt = target, self.learn(target, prompts, seed)
         return self._learnt[1]
 
-    def learn(self, target: "Target", prompts: "Population", seed: int) -> "Sampler":
+    def learn(self, target: Target, prompts: Population, seed: int) -> Sampler:
         raise NotImplementedError
 
 
@@ -92,7 +92,7 @@ class Sampler:
     def refresh(self) -> None:
         """Called before each training step, for a proposal that keeps its own copy of the policy."""
 
-    def for_batch(self, samples: int, *seed: object) -> "Sampler":
+    def for_batch(self, samples: int, *seed: object) -> Sampler:
         """What draws the next batch, of this many samples in all processes together."""
         return self
 

@@ -104,7 +104,7 @@ class Marks(Rows):
     labels: list[dict[str, str]]
 
     @classmethod
-    def of(cls, batch: "Scored | Marks", rows: Tensor | None = None) -> "Marks":
+    def of(cls, batch: Scored | Marks, rows: Tensor | None = None) -> Marks:
         if rows is None:
             return cls(batch.features, batch.rewards, batch.labels)
         return cls(batch.features[rows], batch.rewards[rows], [batch.labels[row] for row in rows.tolist()])
@@ -142,7 +142,7 @@ def joined(columns: list) -> list | Tensor:
         return torch.cat(columns)
     width = max(column.shape[1] for column in columns)
     pads = [(0, 0) * (column.dim() - 2) + (0, width - column.shape[1]) for column in columns]
-    return torch.cat(list(map(torch.nn.functional.pad, columns, pads)))
+    return torch.cat(list(map(torch.nn.functional.pad, columns, pads, strict=True)))
 
 
 def total(per_token: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ _REQUIRED = {
 }
 
 
-def declared(target: "Target") -> Record:
+def declared(target: Target) -> Record:
     """The arguments that rebuild the target. A scorer that would run code is None."""
     lm, declaration = target.reference, target.declaration
     return {
@@ -56,7 +56,7 @@ def declared(target: "Target") -> Record:
     }
 
 
-def save(target: "Target", folder: Path) -> None:
+def save(target: Target, folder: Path) -> None:
     _check_replaceable(target, folder)
     record = {
         "format_version": FORMAT_VERSION,
@@ -68,7 +68,7 @@ def save(target: "Target", folder: Path) -> None:
     write_text(folder / FILE_NAME, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
 
 
-def _check_replaceable(target: "Target", folder: Path) -> None:
+def _check_replaceable(target: Target, folder: Path) -> None:
     file = folder / FILE_NAME
     if not file.exists():
         return
@@ -84,7 +84,7 @@ def _check_replaceable(target: "Target", folder: Path) -> None:
             )
 
 
-def _difference(target: "Target", record: Fields, folder: str | Path) -> str | None:
+def _difference(target: Target, record: Fields, folder: str | Path) -> str | None:
     """The first way in which the saved declaration is not this target's."""
     now = declared(target)
     then = relocated(record, folder, now)
@@ -133,7 +133,7 @@ def read(source: str | Path, **hub_kwargs: object) -> Record:
     return record
 
 
-def restore_fit(target: "Target", record: Fields) -> None:
+def restore_fit(target: Target, record: Fields) -> None:
     check_identity(target.reference, record["base_model"])
     target.report = record["report"]
     target.reference.reading.format_1 = record["reads_as_format_1"]
@@ -145,7 +145,7 @@ def restore_fit(target: "Target", record: Fields) -> None:
         )
 
 
-def restore_same(target: "Target", folder: str | Path) -> None:
+def restore_same(target: Target, folder: str | Path) -> None:
     """Take the fit of the run in `folder`, or refuse if that run had another target."""
     record, reading = read(folder), target.reference.reading
     with ExitStack() as undo:
@@ -164,14 +164,14 @@ def restore_same(target: "Target", folder: str | Path) -> None:
 
 
 def load(
-    cls: "type[Target]",
+    cls: type[Target],
     source: str | Path,
     model: ModelSource,
     tokenizer: TokenizerSource,
     scorers: Mapping[str, ScorerSpec],
     hub_kwargs: Fields,
     init_kwargs: Fields | None = None,
-) -> "Target":
+) -> Target:
     record = read(source, **hub_kwargs)
     run = Path(source).parent if Path(source).is_file() else source
     arguments = relocated(record, run)

@@ -16,7 +16,7 @@ def scorer_columns(lm: LanguageModel, batch: Completions) -> dict[str, list]:
     text_of = lm.text if isinstance(lm, ServedModel) else Texts(lm).text
     completions = [
         text if isinstance(content, str) else [{"role": "assistant", "content": text}]
-        for content, text in zip(contents, map(text_of, batch.prompts, ids), strict=True)
+        for content, text in zip(contents, map(text_of, batch.prompts, ids, strict=True), strict=True)
     ]
     names = dict.fromkeys(name for prompt in batch.prompts for name in prompt.columns)
     columns: dict[str, list] = {name: [prompt.columns.get(name) for prompt in batch.prompts] for name in names}

@@ -53,7 +53,7 @@ class Aim:
 class Search:
     """`wanted` is the number of further draws for each of `prompts`."""
 
-    def __init__(self, target: "Target", population: Population, prompts: int, each: int, weigh: Weigh | None) -> None:
+    def __init__(self, target: Target, population: Population, prompts: int, each: int, weigh: Weigh | None) -> None:
         self.target, self.population, self.weigh = target.within(population.first), population, weigh
         self.prompts = population.take(prompts)
         self.wanted = torch.full((len(self.prompts),), each)
@@ -141,7 +141,7 @@ class Search:
         self.wanted = pad(self.wanted, (0, len(self.prompts) - len(self.wanted)), value=each)
 
 
-def _has_no_ties(target: "Target", tally: Tally, untilted: Tensor) -> bool:
+def _has_no_ties(target: Target, tally: Tally, untilted: Tensor) -> bool:
     """Whether the reward takes many values, and most prompts' best is reached by one sample alone."""
     best = group_sum(untilted.isfinite().double(), tally.slot)
     return len(target.reward(tally).unique()) > len(tally) / 4 and bool(best.median() <= 1)

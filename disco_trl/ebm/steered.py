@@ -25,7 +25,7 @@ class SteeredSampler(Sampler):
     steering: Steering
 
     @classmethod
-    def of(cls, sampler: Sampler, target: "Target") -> "SteeredSampler":
+    def of(cls, sampler: Sampler, target: Target) -> SteeredSampler:
         """The same proposal, kept to the target's grammars."""
         lm, steering = sampler.lm, sampler.steering if isinstance(sampler, SteeredSampler) else Steering()
         if sampler.rewrite is not None:
@@ -42,14 +42,14 @@ class SteeredSampler(Sampler):
         return False
 
 
-def ready(sampler: Sampler, target: "Target", prompts: Population, seed: int) -> Sampler:
+def ready(sampler: Sampler, target: Target, prompts: Population, seed: int) -> Sampler:
     """Able to draw for this target: a recipe has learnt from it, and its grammars mask the draws."""
     if isinstance(sampler, PendingSampler):
         sampler = sampler.recipe.sampler(target, prompts, seed)
     return masked(sampler, target)
 
 
-def masked(sampler: Sampler, target: "Target") -> Sampler:
+def masked(sampler: Sampler, target: Target) -> Sampler:
     return SteeredSampler.of(sampler, target) if grammars(target) else sampler
 
 
@@ -57,12 +57,12 @@ def contexts(lm: LanguageModel, rewrites: Sequence[Callable[[Text], Text]]) -> C
     return lru_cache(1024)(lambda prompt: [rewritten(lm, prompt, rewrite) for rewrite in rewrites])
 
 
-def demands(target: "Target") -> list[ScorerFunction]:
+def demands(target: Target) -> list[ScorerFunction]:
     """The scorers that every sample must pass, with each `&` taken apart."""
     return list(_conjuncts(target.declaration.features[name] for name in target.declaration.constraints))
 
 
-def grammars(target: "Target") -> list[Grammar]:
+def grammars(target: Target) -> list[Grammar]:
     """Those that can mask its draws. A subclass may pass texts that its grammar does not, so it is left out."""
     return [] if target.reference.served else [scorer for scorer in demands(target) if type(scorer) is Grammar]
 

@@ -215,7 +215,7 @@ class Target:
         scorers: Mapping[str, ScorerSpec] | None = None,
         model_init_kwargs: Fields | None = None,
         **hub_kwargs: object,
-    ) -> "Target":
+    ) -> Target:
         """Load a saved target. No code in it is ever run.
 
         Args:
@@ -287,7 +287,7 @@ class Target:
             raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
         return str(prompt.columns[column])
 
-    def within(self, prompt: Prompt, number: int | None = None) -> "Target":
+    def within(self, prompt: Prompt, number: int | None = None) -> Target:
         """The target as it applies to this prompt, with its row's goals. Errors give the row's `number`."""
         declared = self.declaration
         if not declared.moment_columns:
@@ -300,7 +300,7 @@ class Target:
             self._row_declarations[key] = declared.for_row(prompt.columns, where)
         return RowTarget(self, self._row_declarations[key])
 
-    def by_group(self, batch: Scored) -> Iterator[tuple[str, "Target", Tensor]]:
+    def by_group(self, batch: Scored) -> Iterator[tuple[str, Target, Tensor]]:
         """Each group of the batch, the target within it, and its samples' indices."""
         index, groups = index_of(map(self.group_of, batch.prompts))
         for group, rows in zip(groups, members(index), strict=True):

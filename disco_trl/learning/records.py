@@ -43,7 +43,7 @@ class Update(Completions):
     slopes: Tensor
 
     @classmethod
-    def of(cls, batch: Completions, log_pi: Tensor, advantages: Tensor) -> "Update":
+    def of(cls, batch: Completions, log_pi: Tensor, advantages: Tensor) -> Update:
         """With no options and no slopes."""
         none = torch.zeros(*batch.ids.shape, 0)
         return cls(batch.prompts, batch.ids, batch.lengths, log_pi, advantages, none.int(), none, none)

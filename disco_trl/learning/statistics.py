@@ -29,7 +29,7 @@ class GroupMeans:
     means: Tensor
 
     @classmethod
-    def of(cls, values: Tensor, weights: Tensor, group: Tensor) -> "GroupMeans":
+    def of(cls, values: Tensor, weights: Tensor, group: Tensor) -> GroupMeans:
         sums = group_sum(weights, group)
         means = group_sum(weights[:, None] * values, group) / sums[:, None]
         return cls(sums, sums**2 / group_sum(weights**2, group), means)

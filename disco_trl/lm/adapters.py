@@ -37,7 +37,7 @@ class SavedAdapter:
     hub: Record
 
     @classmethod
-    def find(cls, name: str, hub: Record) -> "SavedAdapter | None":
+    def find(cls, name: str, hub: Record) -> SavedAdapter | None:
         saved = cls(name, hub)
         return saved if find_adapter_config_file(name, **hub) or saved.file(_ACTIVE) else None
 

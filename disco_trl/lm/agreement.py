@@ -43,7 +43,7 @@ class Agreement:
     latest: float = 0.0
     _calls: Counter[int] = field(default_factory=Counter)
 
-    def sample(self, lm: "LanguageModel", prompts: list[Ids], uniforms: Tensor, slopes: bool) -> Decoded:
+    def sample(self, lm: LanguageModel, prompts: list[Ids], uniforms: Tensor, slopes: bool) -> Decoded:
         """The samples, drawn again without any shortcut that fails."""
         drawn = lm.decode(prompts, uniforms, slopes)
         if not self._is_due(lm):
@@ -51,7 +51,7 @@ class Agreement:
         rows = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))[:: math.ceil(len(prompts) / _ROWS)]
         checked = [prompts[row] for row in rows]
 
-        def compare(lm: "LanguageModel", drawn: Decoded) -> tuple[float, int]:
+        def compare(lm: LanguageModel, drawn: Decoded) -> tuple[float, int]:
             lengths = drawn.lengths[rows]
             scored = lm.score(checked, drawn.ids[rows], lengths)
             self.latest = float((scored - drawn.log_probs[rows]).sum(1).abs().mean())
@@ -84,7 +84,7 @@ class Agreement:
         )
         return drawn
 
-    def _is_due(self, lm: "LanguageModel") -> bool:
+    def _is_due(self, lm: LanguageModel) -> bool:
         state = hash((lm.weights is None, lm.shortcuts, lm.network.wiring()))
         if len(self._calls) > 64:
             self._calls.clear()
@@ -97,7 +97,7 @@ def gap(first: Tensor, second: Tensor, lengths: Tensor) -> float:
     return float(((first - second).abs().sum() / lengths.sum()).nan_to_num(math.inf))
 
 
-def rounding_noise(lm: "LanguageModel", prompts: list[Ids], ids: Tensor, lengths: Tensor) -> float:
+def rounding_noise(lm: LanguageModel, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> float:
     """The `gap` from changing the embeddings in their last bit, after which everything rounds differently."""
     resolution = lm.network.resolution(lm.shortcuts.autocast)
 

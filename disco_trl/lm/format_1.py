@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .model import LanguageModel
 
 
-def prompt(lm: "LanguageModel", row: Fields, given: tuple[int, ...] | None) -> tuple[tuple[int, ...], Text]:
+def prompt(lm: LanguageModel, row: Fields, given: tuple[int, ...] | None) -> tuple[tuple[int, ...], Text]:
     """The row's ids and its text or chat."""
     tokenizer, content = lm.tokenizer, row.get("prompt")
     if given is not None:
@@ -27,5 +27,5 @@ def prompt(lm: "LanguageModel", row: Fields, given: tuple[int, ...] | None) -> t
     return tuple(tokenizer(text, add_special_tokens=False, verbose=False).input_ids), content
 
 
-def text(lm: "LanguageModel", ids: list[int]) -> str:
+def text(lm: LanguageModel, ids: list[int]) -> str:
     return lm.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -60,7 +60,7 @@ def _weights_digest(base: PreTrainedModel) -> str | None:
     return sha256(b"".join(sorted(samples))).hexdigest()[:32]
 
 
-def identify(lm: "LanguageModel") -> Record:
+def identify(lm: LanguageModel) -> Record:
     """Name, revision and a fingerprint. Names alone mislead: folders move and change, and repositories have aliases."""
     if lm.identity is None:
         base = lm.network.base
@@ -109,7 +109,7 @@ def is_base_of(model: Model, saved: Fields) -> bool:
     return _gap({**found, "weights": _weights_digest(model), "fingerprint": scores}, saved["base_model"]) is None
 
 
-def check_identity(lm: "LanguageModel", record: Fields) -> None:
+def check_identity(lm: LanguageModel, record: Fields) -> None:
     found = identify(lm)
     if (gap := _gap(found, record)) is not None:
         raise ValueError(

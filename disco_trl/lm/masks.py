@@ -18,7 +18,7 @@ from .steering import Prefixes
 from .texts import Texts
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
-_SPELLINGS: WeakKeyDictionary[Any, dict[tuple, "Spelling"]] = WeakKeyDictionary()
+_SPELLINGS: WeakKeyDictionary[Any, dict[tuple, Spelling]] = WeakKeyDictionary()
 
 
 class Spelling:
@@ -41,7 +41,7 @@ class Spelling:
         self.tokenizer = engine().LLTokenizer(engine().TokenizerWrapper(_Bytewise(tokens, self.size)))
 
     @classmethod
-    def of(cls, lm: LanguageModel) -> "Spelling":
+    def of(cls, lm: LanguageModel) -> Spelling:
         known, key = _SPELLINGS.setdefault(lm.tokenizer, {}), (lm.network.vocabulary, lm.stop_ids, len(lm.tokenizer))
         if key not in known:
             known[key] = cls(lm)
@@ -120,7 +120,7 @@ class Masks:
             states = [
                 self._states[p] if heir[p] == child else _copy(self._states[p]) for child, p in enumerate(parents)
             ]
-            self._states = list(map(self._extended, states, prefixes.ids[:, -1].tolist()))
+            self._states = list(map(self._extended, states, prefixes.ids[:, -1].tolist(), strict=True))
         last = prefixes.ids.shape[1] + 1 == self.lm.max_new_tokens
         return torch.from_numpy(np.stack([self._mask(state, last) for state in self._states]))
 

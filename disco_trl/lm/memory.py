@@ -47,7 +47,7 @@ class Sizes:
     logits: int
 
     @classmethod
-    def of(cls, network: Network, autocast: torch.dtype | None) -> "Sizes":
+    def of(cls, network: Network, autocast: torch.dtype | None) -> Sizes:
         config, size = network.config, (autocast or network.base.dtype).itemsize
 
         def setting(*names: str) -> int:

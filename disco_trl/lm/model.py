@@ -110,7 +110,7 @@ class LanguageModel:
             "checkpointing_needed": self.memory.checkpoints(width),
         }
 
-    def variant(self, **changes: object) -> "LanguageModel":
+    def variant(self, **changes: object) -> LanguageModel:
         """The same network with other `weights`, `temperature`, `stop_ids` or `max_new_tokens`."""
         other = copy.copy(self)
         vars(other).update(changes, identity=None)
@@ -120,7 +120,7 @@ class LanguageModel:
         other._static = self._static
         return other
 
-    def frozen(self) -> "LanguageModel":
+    def frozen(self) -> LanguageModel:
         """This distribution as it is now, whatever training does to the model later."""
         return self.variant(weights=Snapshot(self.network.model))
 

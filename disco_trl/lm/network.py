@@ -49,7 +49,7 @@ class Shortcuts:
     static: bool = False
     autocast: torch.dtype | None = None
 
-    def without(self, names: Iterable[str]) -> "Shortcuts":
+    def without(self, names: Iterable[str]) -> Shortcuts:
         """Also without those that build on them."""
         off: dict[str, Any] = dict.fromkeys(names, False)
         if "cache" in off:

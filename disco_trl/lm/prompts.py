@@ -92,7 +92,7 @@ class PromptEncoder:
         room: The longest prompt that leaves space for a whole completion, if the model has a limit.
     """
 
-    lm: "LanguageModel"
+    lm: LanguageModel
     room: int | None
 
     def __call__(self, prompts: Iterable[object]) -> list[Prompt]:
@@ -187,7 +187,7 @@ class PromptEncoder:
         return ids
 
 
-def encoder_of(lm: "LanguageModel") -> PromptEncoder:
+def encoder_of(lm: LanguageModel) -> PromptEncoder:
     return PromptEncoder(lm, lm.room(lm.max_new_tokens))
 
 

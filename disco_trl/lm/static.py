@@ -43,7 +43,7 @@ class StaticStepper(CachedStepper):
         failure: Why the model cannot be captured, if so.
     """
 
-    _all: ClassVar[WeakSet["StaticStepper"]] = WeakSet()
+    _all: ClassVar[WeakSet[StaticStepper]] = WeakSet()
 
     def __init__(self, network: Network, skip_head: bool) -> None:
         super().__init__(network, skip_head)
@@ -105,7 +105,7 @@ class StaticStepper(CachedStepper):
             frame.draws[head, slopes] = draw
         return frame.draws[head, slopes](uniforms)
 
-    def _frame_for(self, rows: int, length: int) -> "_Frame | None":
+    def _frame_for(self, rows: int, length: int) -> _Frame | None:
         network, shape = self.network, static_shape(rows, length)
         state = network.wiring(), network.addresses(), network.compute_dtype
         fitting = [

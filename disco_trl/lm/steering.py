@@ -33,7 +33,7 @@ class Prefixes:
     ids: Tensor
     parents: Tensor | None
 
-    def __getitem__(self, rows: Tensor) -> "Prefixes":
+    def __getitem__(self, rows: Tensor) -> Prefixes:
         parents = None if self.parents is None else self.parents[rows]
         return Prefixes([self.prompts[row] for row in rows.tolist()], self.ids[rows], parents)
 

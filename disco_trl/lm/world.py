@@ -56,7 +56,7 @@ class World:
         with self.whole():
             return self.gather(work)
 
-    def score(self, lm: "LanguageModel", prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
+    def score(self, lm: LanguageModel, prompts: list[Ids], ids: Tensor, lengths: Tensor) -> Tensor:
         """`lm.score` of sequences that every process holds, each scoring its share."""
         rows = self.share(len(prompts))
         return torch.cat(self.run_models(lambda: lm.score(prompts[rows], ids[rows], lengths[rows])))

@@ -39,7 +39,7 @@ def pseudo_reward(divergence: Divergence) -> PseudoReward:
     try:
         if 0 < float(divergence) < 1:
             return _power(float(divergence))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise ValueError(
         f"divergence={divergence!r} is unknown. Use one of {', '.join(map(repr, _NAMED))}, "

@@ -24,7 +24,7 @@ class Pool:
     prompt: np.ndarray
 
     @classmethod
-    def of(cls, features: np.ndarray, log_weights: np.ndarray, prompt: np.ndarray) -> "Pool":
+    def of(cls, features: np.ndarray, log_weights: np.ndarray, prompt: np.ndarray) -> Pool:
         """Drop the samples that have no weight, and sort the rest."""
         kept = np.flatnonzero(np.isfinite(log_weights))
         kept = kept[np.argsort(prompt[kept], kind="stable")]
@@ -40,7 +40,7 @@ class Pool:
         spread = np.ptp(self.features, axis=0)
         return np.where(spread > 0, spread, 1.0)
 
-    def merged(self) -> "Pool":
+    def merged(self) -> Pool:
         """One row for each distinct (prompt, φ). With binary features that leaves a handful."""
         order = np.lexsort((*self.features.T, self.prompt))
         rows = np.column_stack([self.prompt, self.features])[order]

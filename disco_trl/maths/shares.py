@@ -31,7 +31,7 @@ class Masses:
     @classmethod
     def of(
         cls, label: np.ndarray, log_weights: np.ndarray, prompt: np.ndarray, labels: int, sampled: np.ndarray
-    ) -> "Masses":
+    ) -> Masses:
         """Prompts that have no weight are left out."""
         kept = np.isfinite(log_weights)
         seen, prompt = np.unique(prompt[kept], return_inverse=True)

@@ -59,7 +59,7 @@ class Census:
         size: int,
         *seed: object,
         attempts: int = PER_PROMPT,
-    ) -> "Census":
+    ) -> Census:
         sampler = model if isinstance(model, Sampler) else Sampler(model)
         prompts = population.cycle(size)
         half = len(population) * (len(prompts) // len(population) // 2)
@@ -101,7 +101,7 @@ class Census:
         prompts = [own for own in self.population.cycle(self.size // self.attempts) for _ in range(self.attempts)]
         return draw_many(self.population.target, prompts, self.sampler, *self.seed, "trials")
 
-    def doubled(self, groups: Collection[str | None], most: int) -> "Census":
+    def doubled(self, groups: Collection[str | None], most: int) -> Census:
         """With twice the samples for these groups, where None is all prompts together, as far as `most` allows."""
         room = most - len(self)
         if None in groups:
@@ -111,7 +111,7 @@ class Census:
         scale = min(room / sum(sizes.values()), 1)
         return self.topped_up({group: math.ceil(size * scale) for group, size in sizes.items()})
 
-    def topped_up(self, wanted: Mapping[str, int]) -> "Census":
+    def topped_up(self, wanted: Mapping[str, int]) -> Census:
         groups, known = self.population.groups, self.by_group[1]
         cycles = (groups[group].cycle(n, len(known.get(group, ()))) for group, n in wanted.items() if n > 0)
         prompts = [prompt for cycle in cycles for prompt in cycle]

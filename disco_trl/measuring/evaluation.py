@@ -33,12 +33,12 @@ class Evaluation:
     book: AnswerBook
     figures: dict[str, float] = field(default_factory=dict)
     # The base model on the same prompts.
-    base: "Evaluation | None" = None
+    base: Evaluation | None = None
     # What `decided` last drew for.
     tolerance: float | None = None
 
     @classmethod
-    def of(cls, target: Target, census: Census) -> "Evaluation":
+    def of(cls, target: Target, census: Census) -> Evaluation:
         """What the model's own samples show."""
         first, declared = census.first, target.declaration
         others = pass_measures(target, census)
@@ -57,14 +57,14 @@ class Evaluation:
         return cls(target, census, others, AnswerBook(target, census.lm))
 
     @classmethod
-    def against(cls, target: Target, own: Census, base: Census) -> "Evaluation":
+    def against(cls, target: Target, own: Census, base: Census) -> Evaluation:
         """Also the divergences from a fitted target. `base` holds a's samples of the same prompts."""
         if target.declaration.moment_columns:
             rows = list(dict.fromkeys(own.panel.samples.prompts))
             target.cover(rows if target.by_row else own.population, own.size)
         found = distances(target, own.lm, own.panel, base.panel)
 
-        def measured(census: Census, moved: Estimate, estimates: dict[str, Estimate]) -> "Evaluation":
+        def measured(census: Census, moved: Estimate, estimates: dict[str, Estimate]) -> Evaluation:
             plain = cls.of(target, census)
             more = {Quantity(name): Measure.of(value) for name, value in {"kl_pi_a": moved, **estimates}.items()}
             return replace(plain, others={**plain.others, **more})
@@ -164,7 +164,7 @@ class Evaluation:
             if (goal := self.goal(quantity))
         }
 
-    def decided(self, tolerance: float | None = None, max_samples: int | None = None) -> "Evaluation":
+    def decided(self, tolerance: float | None = None, max_samples: int | None = None) -> Evaluation:
         """With more samples, until each goal is met or clearly missed, or `max_samples` have been drawn in all."""
         now, least = replace(self, tolerance=tolerance), _GROWTH * self.census.size
         while True:

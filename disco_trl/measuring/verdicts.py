@@ -32,11 +32,11 @@ class Measure:
     deviation: float | None = None
 
     @classmethod
-    def of(cls, estimate: Estimate) -> "Measure":
+    def of(cls, estimate: Estimate) -> Measure:
         return cls(*estimate, *interval(estimate))
 
     @classmethod
-    def of_mean(cls, values: Tensor) -> "Measure":
+    def of_mean(cls, values: Tensor) -> Measure:
         estimate, deviation = mean(values), None if is_binary(values) else float(values.std(correction=0))
         return cls(*estimate, *interval(estimate, values), len(values), deviation)
 

@@ -54,7 +54,7 @@ class Settings:
     defaulted: list[str]
 
     @classmethod
-    def read(cls, keywords: Fields, lm: LanguageModel) -> "Settings":
+    def read(cls, keywords: Fields, lm: LanguageModel) -> Settings:
         config = keywords.get("generation_config")
         given = {**(config.to_diff_dict() if config else {}), **keywords}
         ignored = (*_HARMLESS, "generation_config", "transformers_version", "_from_model_config")

@@ -49,7 +49,7 @@ class _WithValueHead(nn.Module):
         peft_config: PeftConfig | None = None,
         is_trainable: bool = False,
         **kwargs: object,
-    ) -> "_WithValueHead":
+    ) -> _WithValueHead:
         """From a name, a model or a PEFT model. A saved adapter is always loaded ready to train."""
         if kwargs.pop("reward_adapter", None) or kwargs.pop("reward_modeling_adapter_id", None):
             raise ValueError(

@@ -162,7 +162,7 @@ class PPOTrainer:
                 responses = respond(lm, contexts, lengths, settings, self._world.rank, kept)
             if lm is self._policy:
                 self._ledger.generated.extend(
-                    map(Generated, queries, contexts, leads, responses, [settings] * len(leads))
+                    map(Generated, queries, contexts, leads, responses, [settings] * len(leads), strict=True)
                 )
             shown = return_prompt or self.is_encoder_decoder
             rows = [

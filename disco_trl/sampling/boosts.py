@@ -32,7 +32,7 @@ class TokenBoost:
     strength: float = 1.0
 
     @classmethod
-    def of(cls, guide: Guide, pool: Drawn) -> "TokenBoost":
+    def of(cls, guide: Guide, pool: Drawn) -> TokenBoost:
         features = guide.critic.features
         target, lexicon, names = features.target, features.regression.lexicon, features.names
         goals = torch.tensor([target.declaration.moments.get(name, (1.0, 1.0)) for name in names]).view(-1, 2)
@@ -58,7 +58,7 @@ class WordBoost:
     strength: float = 1.0
 
     @classmethod
-    def of(cls, target: Target) -> "WordBoost | None":
+    def of(cls, target: Target) -> WordBoost | None:
         listed = [word for scorer in demands(target) if isinstance(scorer, Keywords) for word in scorer.words]
         pieces = Pieces(target.reference.tokenizer)
         words = {pieces.continuation_ids(f" {form}") for word in listed[:_WORDS] for form in (word, word.capitalize())}

@@ -31,7 +31,7 @@ class Guesses:
     rewards: list[tuple[str, ScorerFunction, float]]
 
     @classmethod
-    def of(cls, target: Target) -> "Guesses | None":
+    def of(cls, target: Target) -> Guesses | None:
         """None if no scorer can tell anything early. Grammars are left to their masks."""
         declared = target.declaration
         early = [scorer for scorer in demands(target) if has_prefix(scorer) and type(scorer) is not Grammar]

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise, starmap
 
 import numpy as np
 
@@ -225,7 +225,7 @@ class Balancing(Filling):
     def _spare(self) -> np.ndarray:
         """The rows that each label should give up. With none over its range, any above its low may fill a gap."""
         spare = (self.counts - self.high).clip(min=0)
-        for own in map(slice, self._starts, self._starts[1:]):
+        for own in starmap(slice, pairwise(self._starts)):
             if not spare[own].any() and (self.counts[own] < self.low[own]).any():
                 spare[own] = (self.counts - self.low)[own].clip(min=0)
         return spare

@@ -78,7 +78,7 @@ class Samples:
     columns: list[Fields] = field(default_factory=list)
 
     @classmethod
-    def of(cls, samples: list[Sample], diagnostics: Record) -> "Samples":
+    def of(cls, samples: list[Sample], diagnostics: Record) -> Samples:
         ordered = in_order(samples)
         names = ("prompt", "completion", "completion_ids", "features", "columns")
         prompts, completions, ids, features, columns = ([getattr(sample, n) for sample in ordered] for n in names)
@@ -97,7 +97,7 @@ class Samples:
 
         An input column that has the name of one of the others gets `input/` in front.
         """
-        return dataset_of(list(map(row_of, self.prompts, self.columns, self.completions, self.features)))
+        return dataset_of(list(map(row_of, self.prompts, self.columns, self.completions, self.features, strict=True)))
 
     def push_to_hub(
         self, name: str, target: Target, token: str | None = None, private: bool | None = None, overwrite: bool = False

@@ -36,7 +36,7 @@ _PATIENCE, _REPEATS = 2 * MOST_DRAWS, 1000
 class Selection:
     """One request. Building it checks the request, and fits λ if the quotas need one and the target has none."""
 
-    def __init__(self, sampler: "TargetSampler", request: Request, prompts: Prompts, quota: bool, unique: bool) -> None:
+    def __init__(self, sampler: TargetSampler, request: Request, prompts: Prompts, quota: bool, unique: bool) -> None:
         self.sampler, self.target, self.request, self.quota = sampler, sampler.target, request, quota
         self._population = Population.of(self.target, prompts, request.seed)
         if self._population.endless:

@@ -167,7 +167,7 @@ class SMC(TargetSampler):
         while sizes := {job: size for job in jobs if job.left and (size := job.next_round(budget))}:
             try:
                 self._round(runner, sizes, int(generator.integers(2**62)), bar=bar)
-            except (KeyboardInterrupt, Exception):
+            except KeyboardInterrupt, Exception:
                 yield from remainders()
                 raise
             for job in sizes:

@@ -23,7 +23,7 @@ class Supply:
         spent: The prompts that have used up their budget.
     """
 
-    def __init__(self, sampler: "TargetSampler", request: Request, prompts: list[Prompt]) -> None:
+    def __init__(self, sampler: TargetSampler, request: Request, prompts: list[Prompt]) -> None:
         self.sampler, self.request, self.prompts = sampler, request, prompts
         self.drawn: Counter[int] = Counter()
         self.spent: set[int] = set()

@@ -14,7 +14,7 @@ from .calling import call_scorers, require_binary, text_of
 # One number, boolean or label per sample, or for an async scorer, a promise of those.
 type Values = Sequence[float | str] | Awaitable[Sequence[float | str]]
 
-_KINDS: dict[str, type["Scorer"]] = {}
+_KINDS: dict[str, type[Scorer]] = {}
 
 
 class Scorer:
@@ -71,19 +71,19 @@ class Scorer:
             return None
         return {"type": self.kind, **{name: getattr(self, name) for name in inspect.signature(type(self)).parameters}}
 
-    def __and__(self, other: ScorerFunction) -> "And":
+    def __and__(self, other: ScorerFunction) -> And:
         return And([self, other])
 
-    def __rand__(self, other: ScorerFunction) -> "And":
+    def __rand__(self, other: ScorerFunction) -> And:
         return And([other, self])
 
-    def __or__(self, other: ScorerFunction) -> "Or":
+    def __or__(self, other: ScorerFunction) -> Or:
         return Or([self, other])
 
-    def __ror__(self, other: ScorerFunction) -> "Or":
+    def __ror__(self, other: ScorerFunction) -> Or:
         return Or([other, self])
 
-    def __invert__(self) -> "Not":
+    def __invert__(self) -> Not:
         return Not([self])
 
     def __bool__(self) -> bool:

@@ -126,7 +126,7 @@ class Compiles(Scorer):
         try:
             with warnings.catch_warnings(action="ignore"):
                 compile(text, "<completion>", "exec", dont_inherit=True)
-        except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError):
+        except SyntaxError, ValueError, RecursionError, MemoryError, OverflowError:
             return False
         return bool(text.strip())
 
@@ -149,7 +149,7 @@ class Field(Scorer):
             value = json.loads(text)
             for key in [self.path] if self.path in value else self.path.split("."):
                 value = value[key]
-        except (ValueError, RecursionError, KeyError, TypeError):
+        except ValueError, RecursionError, KeyError, TypeError:
             return self.other
         return value if isinstance(value, str) else json.dumps(value)
 
@@ -175,6 +175,6 @@ class ValidJSON(Scorer):
         try:
             # int() rejects NaN and Infinity; str keeps long integers clear of Python's limit on digits.
             json.loads(text, parse_constant=int, parse_int=str)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return False
         return True

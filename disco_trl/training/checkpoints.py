@@ -16,7 +16,7 @@ def is_complete(folder: Path) -> bool:
     """`Trainer` writes its state last, so a whole one shows that every file before it was written."""
     try:
         json.loads((folder / "trainer_state.json").read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     return True
 

@@ -194,12 +194,12 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
         """`Trainer` pickles its config beside the model and uploads it, so this holds no token, code or corpus."""
         return {**vars(self), **self._public(), "hub_token": None}
 
-    def __copy__(self) -> "GDCConfig":
+    def __copy__(self) -> GDCConfig:
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
         return other
 
-    def __deepcopy__(self, memo: dict) -> "GDCConfig":
+    def __deepcopy__(self, memo: dict) -> GDCConfig:
         """Copies keep what pickles drop. Scorers may hold models, so they are shared."""
         other = self.__copy__()
         other.__dict__.update({name: value.copy() for name, value in vars(self).items() if type(value) in (dict, list)})

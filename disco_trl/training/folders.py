@@ -50,7 +50,7 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
 def _json(file: Path) -> dict:
     try:
         data = json.loads(file.read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return data if isinstance(data, dict) else {}
 

@@ -29,7 +29,7 @@ class EngineSampler(Sampler):
     max_ratio: float = math.inf
 
     @classmethod
-    def start(cls, policy: LanguageModel, args: GDCConfig, accelerator: Accelerator) -> "EngineSampler":
+    def start(cls, policy: LanguageModel, args: GDCConfig, accelerator: Accelerator) -> EngineSampler:
         if policy.network.is_encoder_decoder:
             raise ValueError("use_vllm needs a causal model.")
         if args.vllm_mode == "server" and policy.temperature != 1:
