@@ -13,7 +13,6 @@ from ..training import folders
 from ..training.trainer import DistributionalTrainer
 from .notebook import Report
 from .record import migrated, run_record
-lazy from .figures import draw_figures
 
 __all__ = ["folder_of", "render_report", "run_record", "write_report"]
 
@@ -47,6 +46,8 @@ def write_report(
 
 def render_report(output_dir: str | Path) -> Report:
     """Write the page and the figures from a run's stored record. No model is loaded."""
+    from .figures import draw_figures
+
     file = folder_of(output_dir) / "run.json"
     if not file.is_file():
         raise FileNotFoundError(f"{output_dir} has no finished run to report on: {file} is missing.")

@@ -141,7 +141,7 @@ class PersistentTrainer(PublishingTrainer):
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model | None = None) -> None:
-        """`Trainer` activates only the first of several adapters."""
+        """`Trainer` activates only the first of several adapters, and before transformers 5.27 can skip `default`."""
         network = self.policy.network.model
         if self.is_fsdp_enabled or not active_adapters(network):
             return super()._load_from_checkpoint(resume_from_checkpoint, model)
