@@ -119,10 +119,7 @@ def test_each_row_has_its_own_mean_and_always_is_a_constraint():
     assert means == pytest.approx([0.2, 0.8, 1], abs=4 * error) and means[2] == pytest.approx(1)
 
 
-GUIDED = pytest.param(True, marks=pytest.mark.xfail(strict=True, reason="The guide ignores where a token stands."))
-
-
-@pytest.mark.parametrize("token_credit", [False, GUIDED])
+@pytest.mark.parametrize("token_credit", [False, True])
 def test_training_on_labels_moves_the_shares(tmp_path, token_credit):
     declared = {"features": {"first": first_word}, "moments": {"first": SHARES}}
     trainer = tiny.trainer(tmp_path, max_steps=48, token_credit=token_credit, **declared)

@@ -58,12 +58,15 @@ class TokenCritic(Critic):
         """By how much of the outcome each explains.
 
         A critic that cannot see a failure coming, as with "compiles", blames the final token for it. With a fixed say,
-        the policy would learn to put off ending.
+        the policy would learn to put off ending. Q reads one more token than V, so if it explains less, it is blind to
+        something, such as the order of words, and would give the credit to the wrong ones.
         """
         ready = self.v.replay.additions >= READY_BATCHES and self.features.successes >= _READY_SAMPLES
         twist_ready = ready and self.twisted and self.q.replay.additions >= READY_BATCHES
         ramp = _LEXICON_RAMP if self.features.regression.lexicon.leads else _TWIST_RAMP
         twist = self._say(self.twist_residual, *ramp) if twist_ready else 0.0
+        if twist and self.values_residual < self.twist_residual:
+            twist *= ((self.variance - self.twist_residual) / (self.variance - self.values_residual)) ** 2
         return Trust(ready, self._say(self.values_residual, *_VALUES_RAMP), twist)
 
     def values(self, batch: Completions, states: Tensor) -> Tensor:
