@@ -109,7 +109,7 @@ def test_python_snippet(snippet):
 def test_command_line_snippets():
     lines = [line for page in PAGES for block in blocks(page, "bash") for line in block.splitlines()]
     commands = dict.fromkeys(line for line in lines if line.startswith("disco-trl"))
-    few = ["--max_eval_samples", "64", "--num_completions", "1"]
+    few = ["--max_eval_samples", "64", "--num_completions", "1", "--max_completion_length", "1"]
     assert len(commands) == 4 and all(main([*shlex.split(command)[1:], *few]) == 0 for command in commands)
 
 
