@@ -50,7 +50,7 @@ def choose(
     unknown = len(demands(target)) > len(masks)
     if (unknown or rate < 1) and not pending and iter(rows) is not rows:  # A generator serves only once.
         asked = Population.of(target, rows, seed)
-        if unknown and rate == 1:
+        if piloted := unknown and rate == 1:
             rate, drawn = _pass_rate(target, sampler, asked, seed)
         if rate * _COMMON < 1 and n * len(asked) > rate * _AFFORDABLE:
             particles |= Guesses.of(target) is not None
@@ -58,6 +58,8 @@ def choose(
                 twist = Twist()
                 twisted = twist.sampler(target, asked, seed)
                 drawn += twist.drawn
+                if piloted and not masks:  # The pilot met the constraints only a few times.
+                    rate = twist.pass_rate or rate
                 if twist.efficiency > _MARGIN * rate:
                     sampler, particles = twisted, True
     chosen = (SMC if particles else QRS)(target, sampler, max_fit_samples)

@@ -2,13 +2,14 @@
 
 import copy
 from dataclasses import replace
+from statistics import fmean
 
 from ..critics.guide import Guide
 from ..ebm.drawing import draw_many
 from ..ebm.fitting import Fitter, provisional
 from ..ebm.population import Population
 from ..ebm.proposal import Recipe, Sampler
-from ..ebm.records import Drawn
+from ..ebm.records import Drawn, total
 from ..ebm.steered import SteeredSampler, masked
 from ..ebm.target import Target
 from ..kinds import ScorerFunction
@@ -35,13 +36,14 @@ class Twist(Recipe):
         token_calls: The most single tokens that each scorer is asked about.
 
     Attributes:
-        efficiency: Its effective samples for each draw, in the last round.
+        efficiency: Its effective samples for each draw, in the mean of its rounds.
+        pass_rate: The base model's, as estimated from those rounds and its plain draws.
     """
 
     def __init__(self, rounds: int = 3, samples: int = 512, token_calls: int = 2048) -> None:
         require_counts(rounds=rounds, samples=samples, token_calls=token_calls)
         self.rounds, self.samples, self.token_calls = rounds, samples, token_calls
-        self.efficiency = 0.0
+        self.efficiency = self.pass_rate = 0.0
 
     def learn(self, target: Target, prompts: Population, seed: int) -> Sampler:
         def sampler(twist: TokenWorths | None) -> Sampler:
@@ -79,7 +81,9 @@ class Twist(Recipe):
             return sampler(None)
         for _ in range(self.rounds):
             guide = learn(draw(guide))
-        before, self.efficiency = (_efficiency(studied, pool) for pool in (pools[0], pools[-1]))
+        before = _efficiency(studied, pools[0])
+        self.efficiency = fmean(_efficiency(studied, pool) for pool in pools[-self.rounds :])
+        self.pass_rate = fmean(_pass_rate(target, pool) for pool in (pools[0], *pools[-self.rounds :]))
         return sampler(guide if guide.trust or self.efficiency > before else None)
 
 
@@ -100,3 +104,8 @@ def _is_found(target: Target, pool: Drawn) -> bool:
 
 def _efficiency(target: Target, pool: Drawn) -> float:
     return float(effective_size(target.log_weights(pool), pool.group).sum()) / len(pool)
+
+
+def _pass_rate(target: Target, pool: Drawn) -> float:
+    passes = target.values(pool, target.declaration.constraints).all(1)
+    return float((total(pool.log_a) - total(pool.log_q))[passes].exp().sum()) / len(pool)
