@@ -27,11 +27,12 @@ from .step import Learner, Log
 
 # The base model also draws in each step if the fit found more of p than this outside the list.
 _UNLISTED = 0.05
-# The policy is measured once in so many steps, and the rate is searched for on as many updates.
+# The policy is measured once in so many steps. As many updates are measured at first, and then two in so many.
 _EVERY = 8
 # On a survey, these were nearer to the shares in equal time: a draw for each four completions of the batch, against one
-# each; steps of 16 nats, against 4; and a small weight on later tokens, against a full one.
-_PER_PATH, _STEP_KL, _LEAST_LATER = 4, 16.0, 0.05
+# each; steps of twice the distance that is left, against any fixed length; a small weight on later tokens, against a
+# full one; and this much centring, against none.
+_PER_PATH, _STRIDE, _LEAST_LATER, _CENTRING = 4, 2.0, 0.05, 0.85
 # The prompts on which an update's length is measured, and the listed answers that are remembered.
 _PROBED, _REMEMBERED = 2, 1 << 19
 
@@ -67,6 +68,15 @@ class ListedLearner(Learner):
         self.figures: dict[str, float] = {}
         self._known: dict[str, tuple[ListedPool, Tensor]] = {}
 
+    @property
+    def centring(self) -> float:
+        """A model learns what all rows ask of it far faster than how they differ, and that would limit the rate.
+
+        So once replies are answers, the common part of the gradient is damped. It still vanishes at π = p.
+        """
+        compared = self.target.by_row and not self.lister.choice.column
+        return _CENTRING * (1 - self.figures["unlisted"]) if compared else 0.0
+
     def draw(self, prompts: list[Prompt], *seed: object) -> Answers:  # type: ignore[override]
         target, index = self.target, index_of(prompt.key for prompt in prompts)[0]
         distinct, counts = [prompts[int(rows[0])] for rows in members(index)], index.bincount()
@@ -92,12 +102,12 @@ class ListedLearner(Learner):
         if not self.figures or clock.step % _EVERY == 0 or clock.step == clock.steps - 1:
             self.figures = self._measure(samples)
             self._watch()
-        self.rate.goal = self.rate.step_kl or _STEP_KL
+        self.rate.goal = self.rate.step_kl or _STRIDE * max(self.figures["loss"], 1e-3)
         pace = self.rate.pace(optimizer, clock.step, {}, 0.0)
         log({**self.figures, "learning_rate": pace.rate})
 
-        mark = None
-        if pace.measured and self.rate.measurements < _EVERY:
+        mark, early = None, self.rate.measurements < _EVERY
+        if pace.share > 0 if early else pace.share > 0.25 and 2 * clock.step % _EVERY == 0:
             mark = self.probe.mark(batch[batch.group < _PROBED])
         with self.rate.applied(optimizer, pace):
             yield self._update(samples)

@@ -115,6 +115,11 @@ class Learner(Stateful):
         return self.collector.draw(prompts, twist_share > 0, *seed)
 
     @property
+    def centring(self) -> float:
+        """For `Updater.backward`."""
+        return 0.0
+
+    @property
     def should_stop(self) -> bool:
         return self.stopping.stop or self.guard.stop
 

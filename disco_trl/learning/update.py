@@ -50,13 +50,14 @@ class Updater:
         if scaler is not None and scaler.is_enabled() and scaler.get_scale() == 2**16:
             scaler.load_state_dict({**scaler.state_dict(), "scale": 2.0**8})
 
-    def backward(self, batch: Update, fresh: bool, samples: float | None = None) -> Progress:
+    def backward(self, batch: Update, fresh: bool, samples: float | None = None, centring: float = 0.0) -> Progress:
         """Add the gradient of −Σ advantage·log π − Σ soft target·log π(option), per sample.
 
         Args:
             batch: This process's samples.
             fresh: The weights are those that gave `batch.log_pi`.
             samples: The number to average over, if processes hold unequal shares.
+            centring: See `LanguageModel.differentiate`.
         """
         policy, useful = self.policy, batch.advantages.any(1).cpu()
         if not batch.options.shape[2] and not useful.all():  # As where a prompt's samples are all wrong.
@@ -65,16 +66,16 @@ class Updater:
         # A retry starts from no gradient, and other processes would not take part in it.
         alone, weights = self.accelerator.distributed_type == "NO", parameters_of(self.model)
         if not alone or any(weight.grad is not None for weight in weights):
-            return self._backward(batch, fresh, samples)
+            return self._backward(batch, fresh, samples, centring)
 
         def work() -> Progress:
             for weight in weights:
                 weight.grad = None
-            return self._backward(batch, fresh, samples)
+            return self._backward(batch, fresh, samples, centring)
 
         return policy.memory.retrying(work, policy.pass_bytes(*batch.sequences[:2], backward=True))
 
-    def _backward(self, batch: Update, fresh: bool, samples: float | None) -> Progress:
+    def _backward(self, batch: Update, fresh: bool, samples: float | None, centring: float) -> Progress:
         policy, accelerator = self.policy, self.accelerator
         chunks = policy.chunks(*batch.sequences, self.chunk_samples, backward=True)
         # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
@@ -91,7 +92,7 @@ class Updater:
                 chunk, weight = chunks[min(index, len(chunks) - 1)], float(index < len(chunks))
                 accelerator.sync_gradients = index == passes - 1
                 with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(self.model):
-                    log_pi, soft = policy.differentiate(chunk, batch.ids, self.model, known, soft_targets)
+                    log_pi, soft = policy.differentiate(chunk, batch.ids, self.model, known, soft_targets, centring)
                     advantage = upload(batch.advantages[chunk.at], log_pi.device)
                     change = log_pi - (log_pi.detach() if fresh else upload(batch.log_pi[chunk.at], log_pi.device))
                     ratio = change.clamp(max=20).exp()

@@ -249,6 +249,7 @@ class LanguageModel:
         through: nn.Module | None,
         known: tuple[Tensor, Tensor | None] | None,
         soft_targets: tuple[Tensor, Tensor] | None = None,
+        centring: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """The chunk's log-probabilities, and its sum of weights·log π(options), with their graphs.
 
@@ -259,9 +260,15 @@ class LanguageModel:
             known: The log-probabilities under these same weights, and the decoder's slopes if it kept them. With
                 slopes, the output layer, often half of the work, is skipped.
             soft_targets: Each token's options, and their weights.
+            centring: The share of their mean to take from the gradients of the states before each first token.
         """
         with self._autocast():
             states, node = chunk_states(self.network, self.shortcuts, chunk, through)
+            if centring:
+                first = upload(node[chunk.position == 0].unique(), states.device)
+                states.register_hook(
+                    lambda pull: pull.index_put((first,), pull[first] - centring * pull[first].mean(0))
+                )
             values, slopes = (
                 None if part is None else upload(take(part, *chunk.at), states.device) for part in known or [None] * 2
             )

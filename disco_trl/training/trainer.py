@@ -254,7 +254,7 @@ class DistributionalTrainer(PersistentTrainer):
         ):
             if index:
                 self.updater.step(self.optimizer, args.max_grad_norm)
-            progress = self.updater.backward(part, fresh=not index)
+            progress = self.updater.backward(part, fresh=not index, centring=self.learner.centring)
             self._record({"surrogate_loss": progress.loss})
             if args.num_iterations * args.num_mini_batches > 1:
                 self._record({"clip_ratio": progress.clipped, "approx_kl": progress.approx_kl, "ratio": progress.ratio})
