@@ -22,7 +22,7 @@ from peft import LoraConfig, get_peft_model  # noqa: E402
 from tiny import HAS, A, B, C, D  # noqa: E402
 from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig  # noqa: E402
 
-from disco_trl import QRS, DistributionalTrainer, Target, audit, ppo, ppo_loop, scorers  # noqa: E402
+from disco_trl import QRS, SMC, DistributionalTrainer, Prompted, Target, Twist, audit, grpo, ppo, ppo_loop, scorers  # noqa: E402
 from disco_trl.devices import with_defaults  # noqa: E402
 from disco_trl.learning import collector  # noqa: E402
 from disco_trl.learning.controllers.guard import Guard  # noqa: E402
@@ -182,8 +182,28 @@ def loop_front(folder, device, precision):
     return network
 
 
-@pytest.mark.parametrize("front", [trainer_front, loop_front])
-def test_the_ppo_fronts_match_the_cpu(tmp_path, front):
+def grpo_front(folder, device, precision):
+    place = {"use_cpu": device == "cpu", "bf16": precision == "bf16", "fp16": precision == "fp16"}
+    run = {"max_steps": 2, "per_device_train_batch_size": 32, "learning_rate": 0.02, "adam_epsilon": 1.0}
+    config = grpo.GRPOConfig(str(folder), max_completion_length=3, save_strategy="no", **run, **place)
+    trainer = grpo.GRPOTrainer(small(), HAS["b"], config, [{"prompt": "a"}] * 4, None, tiny.tokenizer())
+    trainer.train()
+    return trainer.model
+
+
+def listed_answers(folder, device, precision):
+    rows = [{"prompt": "a", "want": [0.9, 0.1]}, {"prompt": "b c", "want": [0.2, 0.8]}]
+    declared = {"features": {"answer": scorers.Choice(["a", "b c"])}, "moment_columns": {"answer": "want"}}
+    place = {"use_cpu": device == "cpu", "bf16": precision == "bf16", "fp16": precision == "fp16"}
+    trainer = tiny.trainer(
+        folder, small(), rows, **declared, **place, max_steps=3, learning_rate=0.02, adam_epsilon=1.0
+    )
+    trainer.train()
+    return trainer.model
+
+
+@pytest.mark.parametrize("front", [trainer_front, loop_front, grpo_front, listed_answers])
+def test_the_fronts_match_the_cpu(tmp_path, front):
     start_afresh(use_cpu=True)
     expected = front(tmp_path, "cpu", "no")
     for precision in DTYPES:
@@ -208,6 +228,32 @@ def test_fits_samples_and_audits_match_the_cpu():
         assert found[0] == pytest.approx(expected[0], abs=margin)
         assert found[1] == pytest.approx(expected[1], abs=margin, rel=margin)
         assert found[2] == pytest.approx(expected[2], abs=3 * margin)
+
+
+STEERED = {
+    "grammar": lambda: (scorers.Grammar(" (a|b)( c)?"), None),
+    "twist": lambda: (HAS["b"], Twist(rounds=1, samples=128)),
+    "prompts": lambda: (HAS["b"], Prompted(["b", "c b"], pilot_samples=64)),
+}
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("grammar", "fp16"), ("twist", "bf16"), ("prompts", "no")])
+def test_steered_particles_find_the_normaliser(kind, precision):
+    (constraint, proposal), network = STEERED[kind](), small().to(DEVICE, DTYPES[precision])
+    target = Target(network, tiny.tokenizer(), constraints=constraint, max_completion_length=3)
+    exact = (tiny.log_probs(small(), (A,)) + target.score(target.given(["a"], tiny.ALL))).logsumexp(0)
+    (found,) = SMC(target, proposal).diagnose("a", 512, seed=0)
+    assert found["log_z"] == pytest.approx(float(exact), abs=4 * found["log_z_se"] + ERROR[precision])
+
+
+def test_a_local_judge_matches_the_cpu():
+    words = tiny.tokenizer()
+
+    def labels(device):
+        judge = scorers.Judge(small(spread=0.5), "c?", [*"abcd"], "?", max_tokens=1, tokenizer=words, device=device)
+        return judge(completions=[f" {' '.join(word * size)} " for word in "abc" for size in (1, 9)])
+
+    assert labels(None) == labels("cpu")
 
 
 @pytest.mark.skipif(not (REAL or os.environ.get("WHOLE_RUNS")), reason="slow on the stand-in; set WHOLE_RUNS=1")
