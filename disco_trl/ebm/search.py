@@ -121,6 +121,8 @@ class Search:
                 self.least_depth = depth * min(_LEAST_GROWTH * math.sqrt(excess), _MOST_GROWTH)
                 shortfall = min(shortfall, aim.precision.ess / fit.ess)
                 prompts = min(prompts, _ENOUGH_PROMPTS)  # Deepening them all could cost many times the effort.
+            if self.share < 1 and prompts < _ENOUGH_PROMPTS:  # The error allows widely for having so few prompts.
+                shortfall = min(shortfall, max(aim.precision.ess / fit.ess, 2.0))
             self.effort = max(fit.ess, self.effort) * min(max(1.15 * shortfall, _LEAST_GROWTH), _MOST_GROWTH, room)
             slots, least = self.effort * len(drawn) / living, max(self.least_depth, DEPTH)
             prompts = min(max(math.ceil(slots / least), prompts), len(self.population))

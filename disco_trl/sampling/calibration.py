@@ -59,16 +59,17 @@ class Calibrator:
         # The pools that are large enough to describe their prompt's samples, until they are asked for.
         self._pools: dict[str, Drawn] = {}
 
-    def thresholds(self, prompts: list[Prompt]) -> list[Threshold]:
+    def thresholds(self, prompts: list[Prompt], rough: int | None = None) -> list[Threshold]:
+        """`rough` is the size of a first pool, for prompts that will not be sampled."""
         pending = {prompt.key: prompt for prompt in prompts if prompt.key not in self._known}
         pools: dict[str, Drawn] = {}
         while pending:
-            sizes = [len(pools[key]) if key in pools else self.size for key in pending]
+            sizes = [len(pools[key]) if key in pools else min(rough or self.size, self.size) for key in pending]
             for key, new in zip(list(pending), self.draw(pending.values(), sizes), strict=True):
                 pools[key] = Drawn.join([pools.get(key), new])
                 if threshold := self._threshold(pools[key]):
                     self._known[key], pool = threshold, pools.pop(key)
-                    self._pools.update({key: pool} if self.size >= POOL or self.tvd else {})
+                    self._pools.update({key: pool} if not rough and (self.size >= POOL or self.tvd) else {})
                     del pending[key]
         return [self._known[prompt.key] for prompt in prompts]
 

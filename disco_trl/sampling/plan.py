@@ -171,7 +171,11 @@ class Plan:
     def _capped(self, tally: Tally, prompts: list[Prompt]) -> Tensor:
         target = self._frozen.within(prompts[0])
         tilts = target.tilt(tally, target.report.groups[target.group_of(prompts[0])].lambdas)
-        log_kappas = torch.tensor([found.log_kappa for found in self.calibrator.thresholds(prompts)])
+        rough = None
+        if len(self.asked) <= FEW_PROMPTS:  # The moments may be over many more prompts than are asked for.
+            self.calibrator.thresholds(self.asked.take(len(self.asked)))
+            rough = max(4 * _PILOT, math.ceil(2 * self._rows(self.asked)))
+        log_kappas = torch.tensor([found.log_kappa for found in self.calibrator.thresholds(prompts, rough)])
         return _under(tally.untilted(target) + tilts, log_kappas[tally.slot])
 
     def _cap(self, fit: GroupFit, tvd: float | None) -> Cap:
