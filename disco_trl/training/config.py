@@ -86,7 +86,8 @@ class GDCConfig(ExplainsRemoved, BaseConfig):
     step_kl: float | None = option(
         None,
         "Without a learning_rate: how far an update at the peak rate moves the policy, in nats. "
-        "Unset: a fortieth of the way to the target, from 0.02 to 0.15, and up to 3.7 times that with the guide.",
+        "Unset: a fortieth of the way to the target, from 0.02 to 0.15, and up to 3.7 times that with the guide. "
+        "For the listed answers of a Choice, twice the distance that is left.",
     )
     max_recoveries: int | None = option(2, "Rollbacks of a diverging run before it stops. None turns the watch off.")
     stop_tolerance: float | None = option(None, "Stop once each group has moments this close and the loss is level.")
