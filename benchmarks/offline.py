@@ -1,6 +1,7 @@
 """Time whole steps on models with random weights, most important first, until the time is up. Needs no network."""
 
 import argparse
+import importlib.util
 import statistics
 import subprocess
 import time
@@ -9,8 +10,9 @@ from dataclasses import replace
 from step import Case, timed
 
 PAIR = ("disco_trl", "GRPO")
+WITH_DISCO = PAIR + ("disco",) * bool(importlib.util.find_spec("disco"))
 CASES = {
-    "GPT-2 82M, 256 × 24 tokens": (Case("gpt2-82m", 256, steps=30), PAIR),
+    "GPT-2 82M, 256 × 24 tokens": (Case("gpt2-82m", 256, steps=30), WITH_DISCO),
     "1B Llama, 64 × 128": (Case("llama-1b", tokens=128, steps=6), PAIR),
     "GPT-2 82M, JS with the guide, 256 × 24": (Case("gpt2-82m", 256, steps=30, divergence="js"), PAIR[:1]),
     "7B Llama, 4-bit, 8 × 1,024, in 16 GiB": (

@@ -2,7 +2,8 @@
 
 import copy
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +33,17 @@ def take(values: torch.Tensor, *index: torch.Tensor) -> torch.Tensor:
     if not values.is_cpu and index[0].dtype == torch.bool:
         index = index[0].nonzero(as_tuple=True)
     return values[tuple(upload(each, values.device) for each in index)]
+
+
+@contextmanager
+def any_shape() -> Iterator[None]:
+    """Without cuDNN's attention, which recent GPUs prefer. It builds a plan for each shape, and ours seldom repeat."""
+    earlier = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(earlier)
 
 
 def workplace() -> torch.device:

@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 from tiny import BOS, EOS, A, B, C, D
 from tokenizers.processors import TemplateProcessing
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend
 
 from disco_trl import _trl
@@ -228,6 +228,26 @@ def test_a_small_update_is_not_merged_into_half_precision(autocast):
     drawn = draw(lm, PROMPTS)
     lm.use(replace(lm.shortcuts, merge=False))
     assert torch.equal(draw(lm, PROMPTS).log_probs, drawn.log_probs)
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "4-bit"])
+def test_a_fixed_cache_decodes_with_half_precision_copies_that_follow_the_weights(tmp_path, weights):
+    tiny.model("gpt2" if weights == "float32" else "llama").save_pretrained(tmp_path)
+    options = {"dtype": torch.float32 if weights == "float32" else torch.bfloat16}
+    if weights == "4-bit":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    network = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path, **options))
+    lm = tiny.language_model(network, precision=torch.bfloat16 if weights == "float32" else None, stop_ids=())
+    lm.use(replace(lm.shortcuts, static=True, merge=False))
+    before, uniforms = lm.frozen(), lm.uniforms(len(PROMPTS))
+    for name, parameter in network.named_parameters():
+        parameter.data *= -2 if "lora_B" in name else 1
+    for drawer, other in ((before, lm), (lm, before)):
+        drawn = drawer.decode(PROMPTS, uniforms)
+        own, stale = (
+            (each.score(PROMPTS, drawn.ids, drawn.lengths) - drawn.log_probs).abs() for each in (drawer, other)
+        )
+        assert lm._halves._kept and own.mean() < 0.02 < stale.mean() / 5
 
 
 def test_the_checkpoints_generation_settings_do_not_leak():

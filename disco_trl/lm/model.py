@@ -12,7 +12,7 @@ from numpy.random import default_rng
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..devices import take, upload
+from ..devices import any_shape, take, upload
 from .agreement import Agreement
 from .decoding import Decoded, decode
 from .halves import HalfCopies
@@ -321,7 +321,7 @@ class LanguageModel:
     @contextmanager
     def _faster_layers(self) -> Iterator[None]:
         shortcuts = self.shortcuts
-        with ExitStack() as stack:
+        with any_shape(), ExitStack() as stack:
             if shortcuts.merge and self.network.device.type == "cpu":
                 stack.enter_context(self._merged.unpacked(shortcuts.autocast))
             if shortcuts.fuse:

@@ -11,7 +11,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..devices import with_defaults
+from ..devices import any_shape, with_defaults
 from ..kinds import Chat, Fields, Record
 from .calling import ScorerError, text_of
 from .models import ModelScorer
@@ -82,6 +82,7 @@ class Greedy(ModelScorer):
         text += "" if text.rstrip().endswith("<think>") else "Answer:"
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
+    @any_shape()
     def _generate(self, rows: list[list[int]], max_tokens: int) -> list[str]:
         network, tokenizer, width = self._network, self._tokenizer, len(rows[0])
         pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)

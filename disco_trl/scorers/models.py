@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
-from ..devices import is_movable, process_device
+from ..devices import any_shape, is_movable, process_device
 from ..kinds import Fields
 from .base import Scorer, prompt_texts, suggestion
 from .calling import text_of
@@ -36,6 +36,7 @@ def embedding_rows(model: Any) -> int:
     return next(vars(layer)["num_embeddings"] for layer in layers if "num_embeddings" in vars(layer))
 
 
+@any_shape()
 def run_by_length(rows: Sequence[Sequence[int]], run: Callable[[Tensor, Tensor], Tensor], pad_id: int) -> Tensor:
     """Call `run(ids, mask)` on right-padded batches of similar length, scoring identical rows once."""
     distinct = sorted(set(map(tuple, rows)), key=lambda row: (-len(row), row))
