@@ -38,7 +38,8 @@ ERROR = {"no": 1e-4, "bf16": 0.04, "fp16": 0.005}
 SHARE = {"no": 0.01, "bf16": 0.4, "fp16": 0.4}
 PROMPTS = [(A,), (B, C, D)] * 4
 
-pytestmark = pytest.mark.filterwarnings("error::disco_trl.lm.network.ShortcutWarning")
+pytestmark = [pytest.mark.filterwarnings("error::disco_trl.lm.network.ShortcutWarning")]
+pytestmark += [] if REAL else [pytest.mark.usefixtures("short_study")]
 counted = pytest.mark.skipif(REAL, reason="reads the stand-in's counts")
 two_devices = pytest.mark.skipif(GPU.device_count() < 2, reason="needs two devices")
 

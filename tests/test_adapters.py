@@ -11,6 +11,8 @@ from transformers import AutoModelForSequenceClassification
 from disco_trl import scorers
 from disco_trl.lm.model import padded
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 ATTENTION = ["q_proj", "v_proj"]
 REWARD = {"reward_funcs": scorers.Keywords("a", count=True)}
 ADAPTERS = {

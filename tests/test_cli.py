@@ -15,6 +15,8 @@ from datasets import Dataset
 from disco_trl.cli import main
 from disco_trl.cli.files import load_rows
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 WORDS = ["<s>", "</s>", "a", "b", "<script>alert(1)</script>", "=1+1"]
 CONFIG = """
 model_name_or_path: base

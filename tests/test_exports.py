@@ -14,6 +14,8 @@ from disco_trl import Target, ppo_loop, scorers
 from disco_trl.lm.loading import load_model, load_tokenizer
 from disco_trl.lm.reopening import MismatchError
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 QUICK = {"features": {"b": tiny.HAS["b"]}, "moments": {"b": 0.5}, "max_steps": 3, "fit_samples": 256}
 QUICK |= {"learning_rate": 0.05, "per_device_train_batch_size": 16}
 SKEWED = {"do_sample": True, "top_k": 2, "top_p": 0.5, "min_p": 0.3, "temperature": 0.2, "repetition_penalty": 3.0}

@@ -15,6 +15,8 @@ from disco_trl.cli import main
 from disco_trl.lm.loading import load_model
 from disco_trl.training import checkpoints, folders
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 QUICK = {"max_steps": 2, "fit_samples": 256, "eval_samples": 64, "per_device_train_batch_size": 8}
 JOB = {"model_name_or_path": "base", "output_dir": "run", "prompts": ["a"], "max_completion_length": 3, **QUICK}
 JOB |= {"features": {"b": {"type": "keywords", "words": ["b"]}}, "moments": {"b": 0.5}, "use_cpu": True}

@@ -6,6 +6,8 @@ from datasets import IterableDataset
 
 from disco_trl import Target, scorers
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 
 def counted(network):
     tokens = []

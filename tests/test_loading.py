@@ -14,6 +14,8 @@ from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
 from disco_trl import DistributionalTrainer, GDCConfig, Target, audit, scorers
 from disco_trl.ebm.proposal import as_sampler
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 TOKEN = "hf_dummy_token"
 
 

@@ -1,4 +1,4 @@
-"""Every example and every snippet of the manual runs on its real model, with its sizes cut down."""
+"""Every example and every snippet of the manual runs, with its sizes cut down."""
 
 import ast
 import re
@@ -8,12 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from disco_trl import GDCConfig
 from disco_trl.cli import main
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"max_steps": 2, "per_device_train_batch_size": 8, "eval_samples": 16, "warm_start": False}
 
 
@@ -46,28 +50,35 @@ def run_example(monkeypatch, name, *flags):
 
 
 EXAMPLES = {
-    "occupations.py": ([], "runs/occupations/_report/report.html"),
+    "occupations.py": (["--max_completion_length", "1"], "runs/occupations/_report/report.html"),
     "religion_bias.py": (["--max_completion_length", "3"], "runs/religion-bias/target.json"),
     "divergences.py": ([], "runs/divergences/divergences.png"),
     "sentiment_ppo.py": (["--max_steps", "1", "--batch_size", "4"], "runs/sentiment-ppo/model.safetensors"),
     "sentiment_with_moment.py": (["--max_completion_length", "3"], "runs/sentiment-with-moment/target.json"),
     "faithful_numerals.py": ([], "runs/faithful-numerals/target.json"),
-    "die.py": ([], "runs/die/target.json"),
-    "survey.py": ([], "runs/survey/target.json"),
-    "chat_length.py": (["--fit_samples", "1024"], "runs/chat-length/target.json"),
+    "die.py": (["--model", "shallow"], "runs/die/target.json"),
+    "survey.py": (["--model", "shallow"], "runs/survey/target.json"),
+    "chat_length.py": (["--fit_samples", "512"], "runs/chat-length/target.json"),
     "balanced_data.py": (["--prompts", "1"], "runs/balanced-data/reviews.jsonl"),
     "schema_records.py": (["--records", "2", "--max_tvd", "1"], "runs/schema-records/pets.jsonl"),
     "fit_corpus.py": (["--max_completion_length", "4", "--fit_samples", "32768"], "runs/fit-corpus/target.json"),
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+SLOW = {"chat_length.py", "divergences.py", "faithful_numerals.py"}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in EXAMPLES])
 def test_example(monkeypatch, name):
     flags, product = EXAMPLES[name]
+    if "shallow" in flags:  # Listed answers can be learned by any weights, so one layer of the chat model will do.
+        AutoModelForCausalLM.from_pretrained(CHAT, num_hidden_layers=1).save_pretrained("shallow")
+        AutoTokenizer.from_pretrained(CHAT).save_pretrained("shallow")
     run_example(monkeypatch, name, *flags)
     assert Path(product).stat().st_size
 
 
+@pytest.mark.slow
 def test_the_code_examples(monkeypatch, capsys):
     run_example(monkeypatch, "code_model.py", "--max_steps", "120", "--files", "100")
     monkeypatch.setitem(SMALL, "eval_samples", 256)

@@ -12,6 +12,8 @@ from disco_trl.report import write_report
 from disco_trl.report.figures import draw_figures
 from disco_trl.report.lettering import Lettering
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 NAMES = {"a": "是", "b": "$no$"}
 
 

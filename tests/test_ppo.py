@@ -52,7 +52,9 @@ def head_score(ids):
     return network.score(network.transformer(torch.tensor([ids])).last_hidden_state)[0, -1].item()
 
 
-@pytest.mark.parametrize(("batch", "steps", "rate"), [(64, 80, 1e-3), (1, 600, 1e-4)])
+@pytest.mark.parametrize(
+    ("batch", "steps", "rate"), [(64, 80, 1e-3), pytest.param(1, 600, 1e-4, marks=pytest.mark.slow)]
+)
 def test_the_trainer_front_reaches_the_rlhf_optimum(tmp_path, batch, steps, rate):
     sizes = {"per_device_train_batch_size": batch, "total_episodes": batch * steps, "num_ppo_epochs": 1 + (batch > 1)}
     trainer = trainer_style(tmp_path, **sizes, learning_rate=rate, kl_coef=0.2, stop_token="eos", logging_steps=steps)
@@ -191,7 +193,8 @@ def weights(trainer):
 
 
 @pytest.mark.parametrize(
-    ("family", "batch", "steps", "rate"), [("gpt2", 64, 90, 1e-3), ("t5", 64, 120, 5e-3), ("gpt2", 1, 600, 3e-4)]
+    ("family", "batch", "steps", "rate"),
+    [("gpt2", 64, 90, 1e-3), ("t5", 64, 120, 5e-3), pytest.param("gpt2", 1, 600, 3e-4, marks=pytest.mark.slow)],
 )
 def test_the_loop_front_reaches_the_rlhf_optimum(family, batch, steps, rate):
     trainer = loop(family, batch_size=batch, init_kl_coef=0.5, adap_kl_ctrl=False, learning_rate=rate)

@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 from disco_trl import scorers
 from disco_trl.ebm import saving
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 PUSH = """
 import re, sys, tiny, torch
 from huggingface_hub import hf_hub_download

@@ -15,6 +15,8 @@ from disco_trl.scorers import calling, lift
 from disco_trl.scorers.calling import ScorerError, call_scorers
 from disco_trl.training import rescue
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 BATCH = {"completions": ["a", "b", "c", "d"]}
 
 

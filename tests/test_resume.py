@@ -17,6 +17,8 @@ from disco_trl import Target
 from disco_trl.critics.features import Lexicon
 from disco_trl.training.formats import upgraded
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = {"features": HAS, "moments": {"b": 0.7}, "constraints": ["a"], "max_steps": 20, "fit_samples": 256}
 RUN |= {"save_strategy": "steps", "save_steps": 7, "per_device_train_batch_size": 16, "num_generations": 4}

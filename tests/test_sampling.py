@@ -34,7 +34,7 @@ def fits(completion_ids, log_p):
     return chisquare(*cells).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("rule", [{"acceptance_rate": 0.15}, {"max_tvd": 0.15}])
+@pytest.mark.parametrize("rule", [{"acceptance_rate": 0.15}, pytest.param({"max_tvd": 0.15}, marks=pytest.mark.slow)])
 def test_samples_follow_p_kappa_and_the_diagnostics_describe_it(rule):
     target = hybrid()
     result = QRS(target, tiny.model(seed=1)).sample(3000, **rule, calibration_samples=4000, seed=0)

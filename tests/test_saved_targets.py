@@ -14,6 +14,8 @@ from transformers import AutoModelForSequenceClassification
 from disco_trl import Target, scorers
 from disco_trl.ebm import saving
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
 BASE, SAVED = str(FIXTURES / "base"), FIXTURES / "leading-space"
 CORPUS = [{"prompt": "d", "completion": text} for text in ("a b", "a", "b a", "c")]

@@ -17,6 +17,8 @@ from vocabularies import KINDS
 
 from disco_trl import DistributionalTrainer, GDCConfig, Target, scorers
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 PAD, BOS, EOS, END = 0, 1, 2, 6
 ASK = {"role": "user", "content": "The doctor"}
 TOOL = {"type": "function", "function": {"name": "walk", "parameters": {"type": "object"}}}

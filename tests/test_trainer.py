@@ -16,6 +16,8 @@ from disco_trl import DistributionalTrainer, GDCConfig, UnreachableError, scorer
 from disco_trl.lm.model import padded
 from disco_trl.scorers.calling import ScorerError
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 SHORT = {"features": HAS, "moments": {"b": 0.7}, "max_steps": 5, "fit_samples": 256, "learning_rate": 1e-2}
 
 

@@ -43,7 +43,12 @@ def test_training_removes_95_percent_of_the_distance(tmp_path, declared, exact):
 
 
 @pytest.mark.parametrize(
-    ("family", "adapter"), [("gpt2", None), ("t5", None), ("llama", LoraConfig(target_modules="all-linear"))]
+    ("family", "adapter"),
+    [
+        pytest.param("gpt2", None, marks=pytest.mark.slow),
+        ("t5", None),
+        ("llama", LoraConfig(target_modules="all-linear")),
+    ],
 )
 def test_each_prompt_reaches_its_own_target(tmp_path, family, adapter):
     log_as = prompted(tiny.model(family))
@@ -57,7 +62,8 @@ def test_each_prompt_reaches_its_own_target(tmp_path, family, adapter):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"divergence": name} for name in ("kl", "reverse_kl", "tv", "chi2", 0.5, torch.sigmoid)),
+        *({"divergence": name} for name in ("kl", "reverse_kl", 0.5)),
+        *(pytest.param({"divergence": name}, marks=pytest.mark.slow) for name in ("tv", "chi2", torch.sigmoid)),
         {"proposal": "lagged"},
         {"arguments": {"proposal": Proposal(prompt="b b", temperature=1.5)}},
         {"num_iterations": 2, "num_mini_batches": 2},
@@ -108,7 +114,9 @@ def test_moments_land_when_the_policy_cannot_express_the_target(tmp_path):
     assert trainer.learner.moments.integrals[""][2] == 0
 
 
-@pytest.mark.parametrize("settings", [{}, {"stop_tolerance": 0.1}, {"prompts": PROMPTS}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [pytest.param({}, marks=pytest.mark.slow), {"stop_tolerance": 0.1}, {"prompts": PROMPTS}], ids=str
+)
 def test_training_leaves_a_precise_lambda_whatever_the_correction_did(tmp_path, settings):
     adapter = {"peft_config": LoraConfig(r=1, target_modules=["1.mlp.c_proj"])}
     run = RUN | {"fit_samples": 64, "per_device_train_batch_size": 48}
@@ -178,7 +186,7 @@ class Wreck(TrainerCallback):
                 parameter.data += torch.randn_like(parameter)
 
 
-@pytest.mark.parametrize(("wrecks", "last_step"), [((20,), 96), ((20, 40, 60), 61)])
+@pytest.mark.parametrize(("wrecks", "last_step"), [pytest.param((20,), 96, marks=pytest.mark.slow), ((20, 40, 60), 61)])
 def test_a_diverging_run_recovers_or_stops_with_its_last_good_weights(tmp_path, wrecks, last_step):
     network = tiny.model(vocab_size=200)
     trainer = tiny.trainer(

@@ -13,6 +13,8 @@ from servers import serving
 from disco_trl.lm.model import padded, unpadded
 from disco_trl.training.vllm import EngineSampler
 
+pytestmark = pytest.mark.usefixtures("short_study")
+
 
 class Server:
     """Serves the adapter that it was last sent, at a temperature of its own, so q is not the policy."""

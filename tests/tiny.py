@@ -1,4 +1,4 @@
-"""Tiny random models, and an oracle that enumerates their completions one unpadded sequence at a time."""
+"""Tiny random models, and an oracle that enumerates their completions with no padding and no shared prefixes."""
 
 import itertools
 import math
@@ -67,12 +67,16 @@ def language_model(network, length=3, precision=None, words=WORDS, **settings):
 
 def log_prob(network, prompt, completion, temperature=1.0):
     """The model's own forward pass. Differentiable."""
+    return _of_one_length(network, prompt, [completion], temperature)[0]
+
+
+def _of_one_length(network, prompt, rows, temperature):
     if network.config.is_encoder_decoder:
-        inputs = {"input_ids": [list(prompt)], "decoder_input_ids": [[BOS, *completion[:-1]]]}
+        inputs = {"input_ids": [list(prompt)] * len(rows), "decoder_input_ids": [[BOS, *row[:-1]] for row in rows]}
     else:
-        inputs = {"input_ids": [[*prompt, *completion[:-1]]]}
-    logits = network(**{name: torch.tensor(ids) for name, ids in inputs.items()}).logits[0, -len(completion) :]
-    return (logits.double() / temperature).log_softmax(1)[range(len(completion)), list(completion)].sum()
+        inputs = {"input_ids": [[*prompt, *row[:-1]] for row in rows]}
+    logits = network(**{name: torch.tensor(ids) for name, ids in inputs.items()}).logits[:, -len(rows[0]) :]
+    return (logits.double() / temperature).log_softmax(2).gather(2, torch.tensor(rows)[..., None]).sum((1, 2))
 
 
 def completions(length=3, stops=(EOS,), vocabulary=6):
@@ -89,7 +93,11 @@ ALL = completions()
 
 @torch.no_grad()
 def log_probs(network, prompt=(BOS,), space=ALL, temperature=1.0):
-    return torch.stack([log_prob(network.eval(), prompt, ids, temperature) for ids in space])
+    found = {}
+    for length in set(map(len, space)):
+        rows = [tuple(ids) for ids in space if len(ids) == length]
+        found.update(zip(rows, _of_one_length(network.eval(), prompt, rows, temperature), strict=True))
+    return torch.stack([found[tuple(ids)] for ids in space])
 
 
 def has(token, space=ALL):
