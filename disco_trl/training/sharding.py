@@ -51,9 +51,25 @@ def _unsharded(modules: list[Any]) -> Iterator[None]:
 def _gathered(model: nn.Module) -> Iterator[None]:
     import deepspeed
 
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+    with deepspeed.zero.GatheredParameters(list(model.parameters())), _unsynchronised(model):
         remove_hooks(model)
         try:
             yield
         finally:
             add_hooks(model)
+
+
+@contextmanager
+def _unsynchronised(engine: Any) -> Iterator[None]:
+    """`remove_hooks` leaves one, with which ZeRO-3 waits for all processes at the start of each pass."""
+    optimizer = getattr(engine, "optimizer", None)
+    handle = getattr(getattr(optimizer, "parameter_offload", optimizer), "fwd_pre_hook", None)
+    if handle is None:  # DeepSpeed has not wrapped the model yet.
+        yield
+        return
+    hooks = handle.hooks_dict_ref()
+    hook, hooks[handle.id] = hooks[handle.id], lambda *_: None
+    try:
+        yield
+    finally:
+        hooks[handle.id] = hook
