@@ -14,6 +14,7 @@ from tiny import HAS
 from transformers import TrainerCallback
 
 from disco_trl import Target
+from disco_trl.critics import token_critic
 from disco_trl.critics.features import Lexicon
 from disco_trl.training.formats import upgraded
 
@@ -88,6 +89,7 @@ def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(tmp_path):
     script = (
         "import os, signal, sys, torch, test_resume\n"
         "torch.set_num_threads(1)\n"
+        f"sys.modules['disco_trl.critics.token_critic']._STUDY_STEPS = {token_critic._STUDY_STEPS}\n"
         "trainer = test_resume.make(sys.argv[1], save_total_limit=1)\n"
         "save = trainer._save_rng_state\n"
         "trainer._save_rng_state = lambda to: os.kill(os.getpid(), signal.SIGKILL) if '-14' in to else save(to)\n"
