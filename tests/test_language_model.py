@@ -94,7 +94,8 @@ def test_every_family_samples_scores_and_differentiates_exactly(family):
 @pytest.mark.parametrize("change", ["head", "share", "cache", "merge", "fuse", "static", "chunks"])
 def test_each_shortcut_equals_the_plain_path(family, change):
     lm = tiny.language_model(with_lora(tiny.model(family)), 9)
-    assert lm.shortcuts == Shortcuts(head=True, share=True, cache=True, branch=family != "t5", merge=True, fuse=True)
+    on = dict.fromkeys(["head", "share", "cache", "merge", "fuse", "tape"], True)
+    assert lm.shortcuts == Shortcuts(**on, branch=family != "t5")
     fast = draw(lm, PROMPTS)
     if change == "chunks":
         lm.chunk_tokens = 20

@@ -81,6 +81,7 @@ class Updater:
         # Sharded models communicate in every pass, so a process with fewer chunks repeats one at no weight.
         passes = max(policy.world.gather(lambda: len(chunks)))
         known = (batch.log_pi, batch.slopes if batch.slopes.shape[2] else None) if fresh else None
+        taped = policy.tape.find(*batch.sequences, batch.log_pi) if fresh else None
         soft_targets = (batch.options, batch.soft_targets) if batch.options.shape[2] else None
         # Accelerate divides by its own accumulation count, which here is already in the batch.
         scale = 1 / (samples or len(batch))
@@ -92,7 +93,9 @@ class Updater:
                 chunk, weight = chunks[min(index, len(chunks) - 1)], float(index < len(chunks))
                 accelerator.sync_gradients = index == passes - 1
                 with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(self.model):
-                    log_pi, soft = policy.differentiate(chunk, batch.ids, self.model, known, soft_targets, centring)
+                    with policy.tape.replayed(chunk, taped):
+                        found = policy.differentiate(chunk, batch.ids, self.model, known, soft_targets, centring)
+                    log_pi, soft = found
                     advantage = upload(batch.advantages[chunk.at], log_pi.device)
                     change = log_pi - (log_pi.detach() if fresh else upload(batch.log_pi[chunk.at], log_pi.device))
                     ratio = change.clamp(max=20).exp()
@@ -101,6 +104,7 @@ class Updater:
                     accelerator.backward(loss * undo, **keywords)
                 terms = loss, -change.sum(), change.square().sum() / 2, (clipped < plain).sum(), ratio.sum()
                 sums += torch.stack([term.detach().to(sums) for term in terms]) * weight
+        policy.tape.clear()
         loss_value, *per_token = sums.tolist()
         return Progress(loss_value, *(value / int(batch.lengths.sum()) for value in per_token))
 

@@ -76,6 +76,9 @@ def choose_shortcuts(lm: LanguageModel, precision: Precision = "auto", sharded: 
         attempt(probe.decoding_error, spread=True)
     if not sharded and 0 < lm.merged_bytes <= lm.memory.spare * 2:
         attempt(probe.decoding_error, merge=True)
+    # It holds the decoder's own numbers, which are checked. 4-bit layers must have their dense copies.
+    if chosen.cache and chosen.head and network.device.type == "cpu":
+        chosen = replace(chosen, tape=chosen.merge or not getattr(network.base, "is_quantized", False))
     if precision != "auto":
         chosen = replace(chosen, autocast=precision)
     elif not sharded and _may_halve(network):

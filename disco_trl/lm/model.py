@@ -26,6 +26,7 @@ from .prompts import Ids, PromptEncoder, Reading, encoder_of
 from .scoring import Chunk, chunk_states, plan_chunks
 from .static import StaticStepper
 from .steppers import BranchStepper, CachedStepper, Stepper
+from .tape import Recorder, Tape
 from .weights import MergedAdapters, OtherAdapter, Snapshot, fused, spread_over_cores
 from .world import World
 
@@ -85,6 +86,7 @@ class LanguageModel:
         self.identity: dict[str, Any] | None = None
         self.memory = Memory(self.network)
         self._merged, self._halves = MergedAdapters(model), HalfCopies(self.network)
+        self.tape = Tape(self._merged)
         # The processes that each hold this model, and share its work.
         self.world = World()
         self.use(Shortcuts())
@@ -146,7 +148,7 @@ class LanguageModel:
         return torch.from_numpy(default_rng(int.from_bytes(digest)).random((samples, self.max_new_tokens, 2)))
 
     def sample(self, prompts: list[Ids], uniforms: Tensor, slopes: bool = False) -> Decoded:
-        """One completion per entry of `prompts`. With `slopes`, keep what lets the gradient skip the output layer."""
+        """One completion per entry of `prompts`. With `slopes`, keep what spares the gradient work: see `tape` too."""
         if self.agreement is None:
             return self.decode(prompts, uniforms, slopes)
         return self.agreement.sample(self, prompts, uniforms, slopes)
@@ -159,6 +161,7 @@ class LanguageModel:
         return self.memory.retrying(lambda: self._decode(prompts, uniforms, slopes), size)
 
     def _decode(self, prompts: list[Ids], uniforms: Tensor, slopes: bool) -> Decoded:
+        taping = slopes and self._start_tape(uniforms.shape[:2].numel())
         slopes = slopes and self.head.gives_slopes
         slopes = slopes and uniforms.numel() * 2 * self.network.config.hidden_size <= self.memory.spare
         order = sorted(range(len(prompts)), key=lambda i: (-len(prompts[i]), prompts[i]))
@@ -170,7 +173,11 @@ class LanguageModel:
                 left = len(order) - start
                 rows = order[start : start + _share(left, most, each)]
                 chosen = [prompts[row] for row in rows]
+                if taping and isinstance(stepper, CachedStepper):
+                    stepper = Recorder(stepper, self.tape)
                 parts.append(decode(stepper, self.head, chosen, uniforms[rows], self.stop_ids, slopes))
+                if isinstance(stepper, Recorder):
+                    self.tape.add(chosen, parts[-1], stepper.rows)
                 start += len(rows)
         back = torch.tensor(order).argsort()
         ids, lengths, log_probs = (
@@ -178,6 +185,16 @@ class LanguageModel:
         )
         kept = [part.slopes for part in parts if part.slopes is not None]
         return Decoded(ids, lengths, log_probs, take(torch.cat(kept), back) if kept else None)
+
+    def _start_tape(self, tokens: int) -> bool:
+        """Not if checkpointing saves memory: it would run the forward pass again, without the tape."""
+        network, shortcuts = self.network, self.shortcuts
+        self.tape.clear()
+        if not (shortcuts.tape and self.weights is None) or network.checkpoints:
+            return False
+        dtype = shortcuts.autocast or network.base.dtype
+        self.tape.start(tokens, self.memory.spare, dtype, network.base.get_output_embeddings())
+        return True
 
     @contextmanager
     def decoding(self) -> Iterator[None]:

@@ -35,6 +35,7 @@ class Shortcuts:
         merge: Decode with LoRA merged into float32 copies of its layers, and keep a CPU's 4-bit layers unpacked.
         fuse: Compute GELU, and add LoRA's part, in one kernel each.
         spread: Share each of the decoder's products among a CPU's cores.
+        tape: On a CPU, look up the products that the decoder made, in the pass for the gradient.
         static: Decode with a fixed cache, replayed as a CUDA graph on a GPU.
         autocast: The reduced precision to compute in.
     """
@@ -46,6 +47,7 @@ class Shortcuts:
     merge: bool = False
     fuse: bool = False
     spread: bool = False
+    tape: bool = False
     static: bool = False
     autocast: torch.dtype | None = None
 
@@ -53,7 +55,7 @@ class Shortcuts:
         """Also without those that build on them."""
         off: dict[str, Any] = dict.fromkeys(names, False)
         if "cache" in off:
-            off.update(branch=False, static=False)
+            off.update(branch=False, tape=False, static=False)
         return replace(self, **off)
 
 
@@ -156,8 +158,12 @@ class Network:
         masks = [buffer.shape[-1] for buffer in self.base.buffers() if buffer.shape[-2:] == (self.context,) * 2]
         return min(limit for limit in (*windows, *masks, 10**9) if limit)
 
+    @property
+    def checkpoints(self) -> bool:
+        return any(vars(module).get("gradient_checkpointing") is True for module in modules_of(self.base))
+
     def enable_checkpointing(self) -> None:
-        if not any(vars(module).get("gradient_checkpointing") is True for module in self.base.modules()):
+        if not self.checkpoints:
             self.base.activation_checkpointing_enable({"use_reentrant": False})
 
     def __call__(self, skip_head: bool, through: Any = None, **inputs: Any) -> tuple[Tensor, Any]:

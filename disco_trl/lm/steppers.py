@@ -68,7 +68,13 @@ class Stepper:
 
 
 class CachedStepper(Stepper):
-    """One prefill per prompt, then one token per distinct prefix."""
+    """One prefill per prompt, then one token per distinct prefix.
+
+    Attributes:
+        fed: The shape of the latest step's input, and each distinct prefix's flat index in it.
+    """
+
+    fed: tuple[torch.Size, Tensor]
 
     def _prefill(self, prompts: list[Ids]) -> Tensor:
         network = self.network
@@ -93,6 +99,7 @@ class CachedStepper(Stepper):
             self._keep(self.row)
         if not self.network.is_encoder_decoder:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        self.fed = torch.Size((len(self.mask), 1)), self.row
         states = self._run(tokens.new_zeros(len(self.mask)).index_put_((self.row,), tokens)[:, None])
         return states[self.row.to(states.device)]
 
@@ -146,6 +153,7 @@ class BranchStepper(CachedStepper):
         visible = torch.nn.functional.pad(own, (before.shape[1], 0)).repeat(len(used), 1, 1)
         ids, positions = tokens.new_zeros(2, len(used), len(own))
         visible[row, slot], ids[row, slot], positions[row, slot] = self.visible, tokens, before.sum(1)
+        self.fed = ids.shape, row * len(own) + slot
         inputs = {
             "input_ids": ids,
             "position_ids": positions,

@@ -36,7 +36,9 @@ class Snapshot:
                     if index.setdefault(id(parameter), len(index)) == len(self.tensors):
                         self.tensors.append(parameter.detach().clone())
                     self.owners.append((module, name, index[id(parameter)]))
-        self._idle = [layer for layer in _plain_lora(model) if not any(b.weight.any() for _, b, _ in _factors(layer))]
+        self._idle = [
+            layer for layer in _plain_lora(model) if not any(b.weight.any() for _, b, _ in adapter_factors(layer))
+        ]
 
     def load(self, tensors: list[Tensor]) -> None:
         self.tensors, self._idle = list(tensors), []
@@ -71,11 +73,15 @@ class MergedAdapters:
 
     def layers(self, dtype: torch.dtype | None) -> list[Any]:
         """Those worth copying, under autocast to `dtype`, with their adapters as they stand."""
-        # On a CPU, 4-bit layers would be dequantized at every token. A GPU's memory is worth more than that time.
+        return [layer for layer in self.summed() if is_four_bit(layer.base_layer) or _is_float32(layer, dtype)]
+
+    def summed(self) -> list[Any]:
+        """The LoRA layers on a base that `matrix` can read."""
         return [
             layer
             for layer in _plain_lora(self.model)
-            if (type(layer) is LoraLinear and type(layer.base_layer) in DENSE and _is_float32(layer, dtype))
+            if (type(layer) is LoraLinear and type(layer.base_layer) in DENSE)
+            # On a CPU, 4-bit layers would be dequantized at every token. A GPU's memory is worth more than that time.
             or (is_four_bit(layer.base_layer) and layer.base_layer.weight.is_cpu)
         ]
 
@@ -88,12 +94,13 @@ class MergedAdapters:
         bases = (layer.base_layer for layer in self.layers(dtype) if is_four_bit(layer.base_layer))
         return with_forwards(
             {
-                base: partial(_unpacked, weight=self._matrix(base).to(dtype or base.compute_dtype), bias=base.bias)
+                base: partial(_unpacked, weight=self.matrix(base).to(dtype or base.compute_dtype), bias=base.bias)
                 for base in bases
             }
         )
 
-    def _matrix(self, base: Any) -> Tensor:
+    def matrix(self, base: Any) -> Tensor:
+        """A dense or 4-bit layer's, `(outputs, inputs)`."""
         if not is_four_bit(base):
             return _matrix(base)
         if base not in self._dense or self._dense[base][0] is not base.weight:  # Merging replaces the weight.
@@ -110,12 +117,12 @@ class MergedAdapters:
                 continue  # Bypassed by a snapshot, or hooked by Accelerate.
             if not _is_float32(layer, dtype):
                 continue
-            weight = self._matrix(base)
+            weight = self.matrix(base)
             kept = self._kept.get(layer) if keep else None
             reusable = kept is not None and kept.device == weight.device
             merged = self._kept[layer].copy_(weight) if reusable else weight.to(torch.float32, copy=True)
             with torch.autocast(weight.device.type, enabled=False):
-                for a, b, scaling in _factors(layer):
+                for a, b, scaling in adapter_factors(layer):
                     merged.addmm_(b.weight.float(), a.weight.float(), alpha=scaling)
             if keep:
                 self._kept[layer] = merged
@@ -143,7 +150,7 @@ def fusable(model: nn.Module) -> dict[nn.Module, Callable]:
     }
     for layer in _plain_lora(model):
         if type(layer).__name__ in ("Linear", "Linear4bit"):
-            forwards[layer] = partial(_lora, layer, _factors(layer))
+            forwards[layer] = partial(_lora, layer, adapter_factors(layer))
     return {module: forward for module, forward in forwards.items() if "forward" not in vars(module)}
 
 
@@ -201,7 +208,7 @@ def _plain_lora(model: nn.Module) -> list[Any]:
     ]
 
 
-def _factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear, float]]:
+def adapter_factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear, float]]:
     return [(layer.lora_A[n], layer.lora_B[n], layer.scaling[n]) for n in layer.active_adapters if n in layer.lora_A]
 
 
