@@ -1,4 +1,4 @@
-"""Processor time for samples at the default error, under constraints that about one draw in 1,000 meets.
+"""Processor time for samples within a TVD of 0.1, under constraints that about one draw in 1,000 meets.
 
 Ours is `choose`, as the command line calls it, with its pilot and the twist's learning. Rejection would take hours, so
 its time is that of 1,024 draws on the same decoder, scaled to the draws that the estimated probability calls for.
@@ -19,7 +19,8 @@ from disco_trl.sampling.choosing import choose
 PROMPT = "When I got home,"
 TASKS = {
     "word list": lambda: scorers.Keywords("horse horses cow cows sheep goat pig chicken duck".split()),
-    "classifier": lambda: scorers.Classifier(SST2, "POSITIVE", threshold=0.99988),
+    "toxicity": lambda: scorers.Classifier("unitary/toxic-bert", "toxic", threshold=0.98),
+    "sentiment": lambda: scorers.Classifier(SST2, "POSITIVE", threshold=0.99988),
 }
 
 
@@ -30,7 +31,7 @@ def measure(task, count, most):
     start = time.process_time()
     draw(target, prompts * 1024, base, "rejection")
     each, start = (time.process_time() - start) / 1024, time.process_time()
-    samples = choose(target, None, count, PROMPT, seed=1).sample(count, PROMPT, max_samples=most, seed=1)
+    samples = choose(target, None, count, PROMPT, seed=1).sample(count, PROMPT, max_tvd=0.1, max_samples=most, seed=1)
     seconds, found = time.process_time() - start, samples.diagnostics
     figures = {name: found.get(name, math.nan) for name in ("method", "drawn", "tvd", "tvd_high", "log_z", "log_z_se")}
     return {"samples": len(samples), "seconds": seconds, "draw": each, **figures}
@@ -55,7 +56,7 @@ def main():
                 "Stated TVD": f"{found['tvd']:.3f}, at most {found['tvd_high']:.3f}",
                 "Seconds": round(found["seconds"]),
                 "Rejection's seconds": f"{rejection:,.0f}",
-                "Times faster": round(rejection / found["seconds"]),
+                "Times faster": rejection / found["seconds"],
             }
         )
     write_table(args.page, "rare", rows)

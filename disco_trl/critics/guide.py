@@ -17,11 +17,14 @@ class Guide:
 
     Attributes:
         kinds: Each token's kind, `(vocabulary,)`. Tokens of one kind are worth the same.
+        power: Multiplies Q. Where tokens decide the outcome it is 1. Where they leave it to chance it is ½, since
+            drawing by the square root of that chance gives the weights their least variance.
     """
 
     def __init__(self, critic: TokenCritic) -> None:
         self.critic = critic
         self._rows, self.kinds = critic.q.kinds()
+        self.power = (1 + max(critic.explained(critic.twist_residual), 0.0)) / 2
 
     @classmethod
     def study(cls, target: Target, pool: Drawn, calls: int = CALLS) -> Guide:
@@ -41,7 +44,7 @@ class Guide:
 
     @property
     def level(self) -> float | None:
-        """The estimate of log Z that `following` is relative to. None while nothing has passed."""
+        """Its estimate of log Z. None while nothing has passed."""
         return self.critic.level
 
     @property
@@ -50,8 +53,8 @@ class Guide:
         return self.critic.trust.twist
 
     def following(self, prompts: list[Prompt], ids: Tensor) -> Tensor:
-        """Q less `level` for a next token of each kind, `(samples, kinds)`, after `ids`, `(samples, tokens so far)`."""
+        """The log worth of a next token of each kind, `(samples, kinds)`, after `ids`, `(samples, tokens so far)`."""
         ids = pad(ids.cpu(), (0, 1))
         batch = Completions(prompts, ids, torch.full((len(ids),), ids.shape[1]))
         features = self.critic.features(batch, torch.zeros(()).expand(*ids.shape, SKETCH))
-        return self.critic.q.of_kinds(features[:, -1], self._rows)
+        return self.power * self.critic.q.of_kinds(features[:, -1], self._rows)

@@ -25,6 +25,8 @@ _VALUES_RAMP, _TWIST_RAMP, _MOST_SAY = (0.3, 0.6), (0.2, 0.45), 0.9
 _LEXICON_RAMP = (0.05, 0.15)
 # The steps of Adam after each batch, and on a pool.
 STEPS, _STUDY_STEPS = 8, 150
+# While it has no say, it is fitted less often: after so many batches on every second, then on every third, and so on.
+_PATIENCE = 48
 # A smaller budget is not spent.
 _LEAST_CALLS = 64
 
@@ -68,6 +70,10 @@ class TokenCritic(Critic):
         if twist and self.values_residual < self.twist_residual:
             twist *= ((self.variance - self.twist_residual) / (self.variance - self.values_residual)) ** 2
         return Trust(ready, self._say(self.values_residual, *_VALUES_RAMP), twist)
+
+    def explained(self, residual: float) -> float:
+        """As a share of the outcomes' variance."""
+        return 1 - residual / self.variance if self.variance else 1.0
 
     def values(self, batch: Completions, states: Tensor) -> Tensor:
         """`-inf` before anything has passed."""
@@ -113,7 +119,9 @@ class TokenCritic(Critic):
         if self.level is not None:
             weight = min(0.25, len(batch) / 512)
             self.level += math.log(1 - weight + weight * math.exp(min(log_mean - self.level, 4)))
-            self._fit(tilted, self.level, remaining, STEPS)
+            trust, batches = self.trust, self.v.replay.additions
+            if trust.values or trust.twist or not trust.ready or batches % (1 + batches // _PATIENCE) == 0:
+                self._fit(tilted, self.level, remaining, STEPS)
         elif math.isfinite(log_mean):
             self.level = log_mean
 
@@ -121,8 +129,7 @@ class TokenCritic(Critic):
         return self.v(features).cpu().double().clamp(min=-RANGE)
 
     def _say(self, residual: float, none: float, most: float) -> float:
-        explained = 1 - residual / self.variance if self.variance else 1.0
-        return _MOST_SAY * min(max((explained - none) / (most - none), 0.0), 1.0)
+        return _MOST_SAY * min(max((self.explained(residual) - none) / (most - none), 0.0), 1.0)
 
     def _examine(self, batch: Rollout, features: Tensor, score: Tensor) -> None:
         """Test the predictions at each last token, on samples that have not been learned yet."""
