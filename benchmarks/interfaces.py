@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -12,11 +13,12 @@ from peft import get_peft_model
 from tasks import FEMALE
 from transformers import AutoTokenizer
 
-from disco_trl import QRS, Target, audit, scorers
+from disco_trl import QRS, SMC, Target, audit, scorers
 from disco_trl.lm.loading import load_model
 from disco_trl.maths.dual import Pool, solve
 
 PROMPT, COMMON = "The doctor said", scorers.Keywords(["the", "a"])
+PATTERN = scorers.Grammar(regex=r" (a|the) [a-z]{3,8}\.")
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -81,12 +83,31 @@ def jobs():
         sampler = QRS(Target(model, tokenizer, constraints=COMMON, max_completion_length=4))
         return partial(sampler.sample, count, given, seed=0)
 
-    def command(samples):
-        flags = ["--model_name_or_path", PYTHIA, "--max_completion_length", "4", "--eval_samples", str(samples)]
-        flags += ["--features", '{"f": {"type": "keywords", "words": ["the"]}}']
-        return partial(
-            subprocess.run, [sys.executable, "-m", "disco_trl", "audit", *flags], check=True, capture_output=True
-        )
+    def command(name, *flags):
+        flags += "--model_name_or_path", PYTHIA, "--max_completion_length", "4"
+        flags += "--features", '{"f": {"type": "keywords", "words": ["the"]}}'
+        line = [sys.executable, "-m", "disco_trl", name, *map(str, flags)]
+        return partial(subprocess.run, line, check=True, capture_output=True)
+
+    def sample_file(count):
+        file = f"{tempfile.mkdtemp()}/rows.csv"
+        return command("sample", "--constraints", "f", "--num_completions", count, "--output_file", file)
+
+    def particles(count, given):
+        sampler = SMC(Target(model, tokenizer, constraints=PATTERN, max_completion_length=4))
+        return partial(sampler.sample, count, given, seed=0)
+
+    def balanced(count, given):
+        sampler = QRS(target())
+        return partial(sampler.sample, count, given, quota=True, unique=True, seed=0)
+
+    def listed(given):
+        declared = {"features": {"face": scorers.Choice(list("123456"))}, "moments": {"face": "uniform"}}
+        return partial(Target(model, tokenizer, **declared, moments_by="prompt", max_completion_length=3).fit, given)
+
+    def verified(count):
+        settings = {"processing_class": tokenizer, "max_completion_length": 4, "max_pass_k": 8}
+        return partial(audit, model, prompts=prompts(count), constraints=COMMON, num_samples=8 * count, **settings)
 
     yield "`Target.fit`", "samples", 256, lambda n: fit(target(), PROMPT, n)
     yield "`Target.fit`", "features", 20, lambda n: fit(target(n), PROMPT, 512)
@@ -95,7 +116,14 @@ def jobs():
     yield "`QRS.sample`", "prompts", 2, lambda n: sample(8, prompts(n))
     yield "`audit`", "prompts", 200, lambda n: measure(prompts(n), n)
     yield "`audit`", "new tokens", 50, lambda n: measure(PROMPT, 16, n)
-    yield "`disco-trl audit`", "samples", 256, command
+    yield "`disco-trl audit`", "samples", 256, lambda n: command("audit", "--eval_samples", n)
+    yield "`disco-trl sample`", "completions", 100, sample_file
+    yield "`SMC.sample` under a `Grammar`", "completions", 50, lambda n: particles(n, PROMPT)
+    yield "`SMC.sample` under a `Grammar`", "prompts", 2, lambda n: particles(4, prompts(n))
+    yield "`quota` with `unique`", "completions", 100, lambda n: balanced(n, PROMPT)
+    yield "`quota` with `unique`", "prompts", 50, lambda n: balanced(2, prompts(n))
+    yield "`Target.fit` of a `Choice`", "groups", 10, lambda n: listed(prompts(n))
+    yield "`audit` with pass@8", "prompts", 20, verified
     built_in = {
         "Keywords": COMMON,
         "Majority": FEMALE,
@@ -103,6 +131,7 @@ def jobs():
         "Length": scorers.Length("words"),
     }
     built_in |= {"Compiles": scorers.Compiles(), "ValidJSON": scorers.ValidJSON()}
+    built_in |= {"Grammar": PATTERN, "Choice": scorers.Choice(["yes", "no"]), "Field": scorers.Field("x")}
     built_in["Classifier"] = scorers.Classifier(SST2, "positive")
     for name, scorer in built_in.items():
 

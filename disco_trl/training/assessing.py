@@ -48,9 +48,11 @@ class Assessor:
         own = self._census(base.population, self.policy(), args.seed + step, "policy")
         evaluation = Evaluation.against(target, own, base)
         if not evaluation.figures["trusted"]:
+            # Among many prompts, more samples go to more prompts, and each still has the same few.
+            remedy = "Raise eval_samples" + ", and evaluate on fewer prompts" * own.panel.sampled
             warnings.warn(
                 f"With {evaluation.figures['ess_per_prompt']:.1f} effective samples per prompt, KL(p‖π), TVD and "
-                "log Z may be too biased to trust. The moments and KL(π‖a) are sound. Raise eval_samples.",
+                f"log Z may be too biased to trust. The moments and KL(π‖a) are sound. {remedy}.",
                 stacklevel=3,
             )
         return evaluation
