@@ -1,12 +1,12 @@
-"""P(x|c) = a(x|c) · b(x,c) · exp(λ·φ(x,c) + r(x,c)/β)."""
+"""The target as users make, fit and save it, with the model and scorers that it reads completions by."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -19,9 +19,6 @@ from ..lm.loading import load_model, load_tokenizer
 from ..lm.model import LanguageModel
 from ..lm.prompts import Prompt
 from ..lm.served import ServedModel
-from ..maths.groups import index_of, members
-from ..maths.rewards import are_best, summed
-from ..scorers.base import suggestion
 from ..scorers.calling import ScorerError, call_scorers, is_labels, require_binary, require_numbers, text_of
 from ..scorers.labels import known_labels
 from ..served import Served
@@ -31,14 +28,15 @@ from .declaration import Declaration, declare, describe
 from .fit import FitReport
 from .fitting import Fitter, UnreachableError
 from .goals import read_goal
-from .labels import code, codes, indicator, positions
+from .labels import code, codes, indicator
 from .population import Population
+from .potential import Potential
 from .proposal import Proposal, Sampler, as_sampler
-from .records import Completions, Drawn, Features, Marks, Scored, Scores, total
+from .records import Completions, Marks, Scored, total
 from .scoring import given_completions, scorer_columns
 
 
-class Target:
+class Target(Potential):
     """The distribution nearest to a model that obeys a declaration.
 
     Args:
@@ -229,20 +227,6 @@ class Target:
         return saving.load(cls, name_or_folder, model, processing_class, scorers or {}, hub_kwargs, model_init_kwargs)
 
     @property
-    def steered(self) -> list[str]:
-        """The features and indicators that have a λ. With `moment_columns` there are none, but `within` a row."""
-        if self.declaration.moment_columns:
-            return []
-        declared, required = self.declaration, self.required
-        banned = {name for name in declared.indicators if not declared.moments[name][1]}
-        return [name for name in declared.moments if name not in required and name not in banned]
-
-    @property
-    def required(self) -> dict[str, float]:
-        """The value that b demands of each constrained feature."""
-        return {**dict.fromkeys(self.declaration.constraints, 1.0), **self.report.pinned}
-
-    @property
     def constrained(self) -> bool:
         """Whether b forbids anything."""
         declared = self.declaration
@@ -252,42 +236,7 @@ class Target:
         )
         return bool(self.required or self.report.exhaustive or declared.closed or banned or by_row)
 
-    @property
-    def grouped(self) -> bool:
-        """Whether goals hold in each group of prompts, and not just on average."""
-        return self.declaration.moments_by is not None
-
-    @property
-    def by_row(self) -> bool:
-        """Whether each row brings goals for itself alone, so that it need not be fitted until it is met."""
-        return bool(self.declaration.moment_columns) and self.declaration.moments_by == "prompt"
-
-    @property
-    def bounds(self) -> np.ndarray:
-        """The lows and highs of the steered features, `(2, steered)`."""
-        moments = dict(self.declaration.moments)
-        for family in self.report.exhaustive:
-            whole = sum(moments[name][0] for name in family)
-            moments.update({name: (moments[name][0] / whole,) * 2 for name in family})
-        return np.array([moments[name] for name in self.steered]).reshape(-1, 2).T
-
-    def require_fit(self) -> None:
-        if self.declaration.has_goals and not self.report.groups:
-            raise RuntimeError("This target has moments, but no λ yet. Call fit() first.")
-
-    def group_of(self, prompt: Prompt) -> str:
-        """The name of the group whose λ applies."""
-        column = self.declaration.moments_by
-        if column is None:
-            return ""
-        if column == "prompt":
-            return text_of(prompt.content)
-        if prompt.columns.get(column) is None:
-            hint = "Its value is missing." if column in prompt.columns else suggestion(column, prompt.columns)
-            raise ValueError(f"moments_by={column!r} is not a column of prompt {text_of(prompt.content)!r}. {hint}")
-        return str(prompt.columns[column])
-
-    def within(self, prompt: Prompt, number: int | None = None) -> Target:
+    def within(self, prompt: Prompt, number: int | None = None) -> Self:
         """The target as it applies to this prompt, with its row's goals. Errors give the row's `number`."""
         declared = self.declaration
         if not declared.moment_columns:
@@ -298,18 +247,7 @@ class Target:
             start = repr(text_of(prompt.content)[:60])
             where = f"the row of {start}" if number is None else f"row {number} ({start})"
             self._row_declarations[key] = declared.for_row(prompt.columns, where)
-        return RowTarget(self, self._row_declarations[key])
-
-    def by_group(self, batch: Scored) -> Iterator[tuple[str, Target, Tensor]]:
-        """Each group of the batch, the target within it, and its samples' indices."""
-        index, groups = index_of(map(self.group_of, batch.prompts))
-        for group, rows in zip(groups, members(index), strict=True):
-            yield group, self.within(batch.prompts[int(rows[0])]), rows
-
-    def is_fitted(self, prompt: Prompt) -> bool:
-        """Whether this prompt's group has a λ, for the goals that it has now."""
-        fit = self.report.groups.get(self.group_of(prompt))
-        return fit is not None and fit.row_goals == self.within(prompt).declaration.row_goals
+        return cast(Self, RowTarget(self, self._row_declarations[key]))
 
     def given(self, prompts: Prompts, completions: Iterable[Completion], truncate: bool = False) -> Scored:
         """Completions from elsewhere, with their features and rewards. `truncate` cuts them at the length cap."""
@@ -346,15 +284,6 @@ class Target:
                     f"{name!r} has shares by label, but its scorer returned {features[name][0]}, which is no string. "
                     "Return labels, wrap it in scorers.Bins, or give it a mean."
                 )
-
-    def values(self, batch: Features, names: Sequence[str]) -> Tensor:
-        """`(samples, names)`, for features that return numbers and for declared indicators."""
-        declared = self.declaration
-        values = batch.features[:, [declared.column(name) for name in names]]
-        if places := [place for place, name in enumerate(names) if name in declared.indicators]:
-            wanted = codes(declared.indicators[names[place]][1] for place in places)
-            values[:, places] = (values[:, places] == wanted).double()
-        return values
 
     def numbers(self, batch: Scored | Marks) -> dict[str, Tensor]:
         """Each feature's values, or for a label feature, an indicator for each label that is fixed or seen."""
@@ -393,106 +322,6 @@ class Target:
                 f"The goal gives {name!r} a mean of {describe(*goal)}, but that feature is binary, so its mean lies "
                 f"between 0 and 1.{hint}"
             )
-
-    def conditions(self, batch: Features) -> dict[str, Tensor]:
-        """A mask for each factor of b."""
-        declared, found = self.declaration, {}
-        for name, values in zip(self.required, self.values(batch, list(self.required)).T, strict=True):
-            low, high = (1.0, 1.0) if name in declared.constraints else declared.moments[name]
-            found[name] = (low <= values) & (values <= high)
-        for family in self.report.exhaustive:
-            found[" or ".join(family)] = self.values(batch, family).sum(1) == 1
-        for name, shares in declared.shares.items():
-            allowed = torch.tensor([*(high > 0 for _, high in shares.values()), name not in declared.closed])
-            if not allowed.all():
-                found[name] = allowed[positions(batch.features[:, declared.column(name)], list(shares))]
-        return found
-
-    def passes(self, batch: Features) -> Tensor:
-        """b, as a mask."""
-        if self.declaration.moment_columns:
-            passes = torch.ones(len(batch.features), dtype=torch.bool)
-            for _, own, rows in self.by_group(cast(Scored, batch)) if len(passes) else ():
-                passes[rows] = own.passes(Marks.of(cast(Scored, batch), rows))
-            return passes
-        return torch.stack([torch.ones(len(batch.features), dtype=torch.bool), *self.conditions(batch).values()]).all(0)
-
-    def reward(self, batch: Scores) -> Tensor:
-        weights = torch.tensor(self.declaration.reward_weights, dtype=torch.float64)
-        return summed(batch.rewards, weights, batch.group) if self.skip_none_rewards else batch.rewards @ weights
-
-    def scaled_reward(self, batch: Scores) -> Tensor:
-        """r/β. At β = 0 it is 0, since the reward then acts as a constraint."""
-        return self.reward(batch) / (self.beta or math.inf)
-
-    @property
-    def keeps_best(self) -> bool:
-        """Whether this is the limit as β falls to 0, in which only a prompt's highest reward is allowed."""
-        return not self.beta and bool(self.declaration.rewards)
-
-    def require_score(self) -> None:
-        """For what needs each completion's own P(x), whatever the other samples are."""
-        if self.keeps_best:
-            raise ValueError(
-                "With beta=0, whether the target allows a completion depends on its prompt's highest possible reward, "
-                "which is unknown. For right answers only, make a Target with the verifier in constraints. For a "
-                "graded reward, set beta above 0."
-            )
-        self.require_fit()
-
-    def coefficients(self, batch: Scored) -> Tensor:
-        """Each sample's λ, `(samples, steered)`."""
-        index, groups = index_of(map(self.group_of, batch.prompts))
-        return self.lambdas_of(groups)[index]
-
-    def lambdas_of(self, groups: list[str]) -> Tensor:
-        """`(groups, steered)`."""
-        if not (steered := self.steered):
-            return torch.zeros(len(groups), 0, dtype=torch.float64)
-        for group in groups:
-            if group not in self.report.groups:
-                raise ValueError(f"There is no λ for group {group!r}. Fit the target on prompts that include it.")
-        fits = [self.report.groups[group] for group in groups]
-        return torch.tensor([[fit.lambdas[name] for name in steered] for fit in fits], dtype=torch.float64)
-
-    def untilted(self, batch: Scores) -> Tensor:
-        """log b + r/β."""
-        allowed = self.passes(batch)
-        if self.keeps_best:
-            allowed = are_best(self.reward(batch).masked_fill(~allowed, -math.inf), batch.group)
-        return self.scaled_reward(batch).masked_fill(~allowed, -math.inf)
-
-    def tilts(self, batch: Scored) -> Tensor:
-        """λ·φ."""
-        if not self.declaration.moment_columns:
-            return (self.coefficients(batch) * self.values(batch, self.steered)).sum(1)
-        tilts = torch.zeros(len(batch), dtype=torch.float64)
-        for group, own, rows in self.by_group(batch) if len(batch) else ():
-            if not self.is_fitted(batch.prompts[int(rows[0])]):
-                raise ValueError(f"There is no λ for the goals of {group[:80]!r}. Call target.cover(rows) first.")
-            tilts[rows] = own.tilt(Marks.of(batch, rows), self.report.groups[group].lambdas)
-        return tilts
-
-    def tilt(self, batch: Features, lambdas: Mapping[str, float]) -> Tensor:
-        """λ·φ for one group's λ. It makes no indicator, so many labels cost no more than few."""
-        declared, tilts = self.declaration, torch.zeros(len(batch.features), dtype=torch.float64)
-        for name, goal in declared.goals.items():
-            column = batch.features[:, declared.column(name)]
-            if isinstance(goal, dict):
-                table = tilts.new_tensor([*(lambdas.get(indicator(name, label), 0.0) for label in goal), 0.0])
-                tilts += table[positions(column, list(goal))]
-            else:
-                tilts += lambdas.get(name, 0.0) * column
-        return tilts
-
-    def score(self, batch: Scored, tilted: bool = True) -> Tensor:
-        """log b + λ·φ + r/β; without λ·φ if not `tilted`, unless it is each row's own."""
-        tilted = tilted or bool(self.declaration.moment_columns)
-        return self.untilted(batch) + self.tilts(batch) if tilted else self.untilted(batch)
-
-    def log_weights(self, batch: Drawn, tilted: bool = True) -> Tensor:
-        """log P − log q."""
-        return total(batch.log_a) - total(batch.log_q) + self.score(batch, tilted)
 
 
 class RowTarget(Target):

@@ -177,7 +177,7 @@ class LanguageModel:
                     stepper = Recorder(stepper, self.tape)
                 parts.append(decode(stepper, self.head, chosen, uniforms[rows], self.stop_ids, slopes))
                 if isinstance(stepper, Recorder):
-                    self.tape.add(chosen, parts[-1], stepper.rows)
+                    self.tape.add(chosen, parts[-1], stepper.places)
                 start += len(rows)
         back = torch.tensor(order).argsort()
         ids, lengths, log_probs = (

@@ -105,7 +105,7 @@ class Recorder(Stepper):
     def __init__(self, inner: CachedStepper, tape: Tape) -> None:
         super().__init__(inner.network, inner.skip_head)
         self.inner, self.tape = inner, tape
-        self.rows: list[Tensor] = []
+        self.places: list[Tensor] = []
         self._hooks = ExitStack()
         self._outputs: list[tuple[nn.Module, torch.Size]] = []
 
@@ -125,10 +125,10 @@ class Recorder(Stepper):
             layer: held for layer, held in tape.layers.items() if calls[layer] == 1 and shaped[layer] == shape
         }
         if all(tape.used + shape.numel() <= len(held) for held in tape.layers.values()):
-            self.rows.append(tape.used + rows[step[1]])
+            self.places.append(tape.used + rows[step[1]])
             tape.used += shape.numel()
         else:
-            self.rows.append(torch.full_like(node, -1))
+            self.places.append(torch.full_like(node, -1))
         return step
 
     def sample(self, head: Head, states: Tensor, node: Tensor, uniforms: Tensor, slopes: bool) -> Draw:
