@@ -200,4 +200,4 @@ def test_a_long_fit_says_why_and_how_long(capsys, monkeypatch):
     monkeypatch.setattr("disco_trl.ebm.fitting.QUIET_SECONDS", 0)
     markov.target(0.005, moments={"a": 0.5}).fit("low")
     shown = capsys.readouterr().err
-    assert "samples count toward the goals" in shown and "<00:0" in shown
+    assert "samples were worth" in shown and "<00:0" in shown

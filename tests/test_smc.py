@@ -235,6 +235,17 @@ def test_a_rare_constraint_gets_a_twist_and_a_common_one_rejection(monkeypatch):
     assert choose(target_of(constraints=GRAMMAR), None, 1, "a").method == "smc"
 
 
+def test_the_base_model_proposes_where_it_costs_less_than_a_policy():
+    def proposes(share, n, **more):
+        target = target_of(features={"c": scorers.Regex("c")}, moments={"c": share}, **more)
+        target.fit("a", num_samples=1024)
+        return choose(target, tiny.model(seed=1), n, "a").sampler.lm is target.reference
+
+    # The base model's share is a third.
+    assert proposes(0.4, 1000) and not proposes(0.4, 1000, constraints=scorers.Regex("a|b"))
+    assert proposes(0.95, 1) and not proposes(0.95, 1000)
+
+
 def test_a_twist_fits_a_rare_moment():
     target, log_p = rare_target(features={"rare": RARE}, moments={"rare": 0.5})
     report = target.fit("a", Twist(rounds=1, samples=256), num_samples=512, max_samples=4096)

@@ -115,7 +115,7 @@ class Search:
         # A first pool's errors overstate what is missing: they hold the bias of shallow prompts and the choice of few.
         growth = shortfall if filled and self.share == 1 else min(shortfall, aim.precision.ess / fit.ess)
         self.forecast = fit.samples * max(min(growth, room), depth * living / max(float(reached.sum()), 1.0), 1.0)
-        self.reason = f" (only {fit.ess:,.0f} of {fit.samples:,} samples count toward the goals)"
+        self.reason = f" (for precision: {fit.samples:,} samples were worth {fit.ess:,.0f})"
         if filled and shortfall > 1 and room > _LEAST_GROWTH:
             if (excess := self.judgement.overshoot / aim.precision.bias) > 1:
                 self.least_depth = depth * min(_LEAST_GROWTH * math.sqrt(excess), _MOST_GROWTH)

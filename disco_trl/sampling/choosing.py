@@ -12,6 +12,7 @@ from ..kinds import Prompts
 from ..lm.prompts import as_rows
 from .base import TargetSampler
 from .guesses import Guesses
+from .plan import calibration_size
 from .qrs import QRS
 from .smc import SMC
 from .twisting import Twist
@@ -40,6 +41,8 @@ def choose(
     if method not in ("auto", "qrs", "smc"):
         raise ValueError(f"method={method!r} must be 'auto', 'qrs' or 'smc'.")
     sampler, rows, drawn = as_sampler(proposal, target.reference), as_rows(prompts), 0
+    if method == "auto" and type(sampler) is Sampler and _base_is_cheaper(target, n):
+        return QRS(target, None, max_fit_samples)
     listed = proposal is None and listed_feature(target) and not grammars(target)
     if method == "qrs" or (method == "auto" and (target.reference.served or listed)):
         return QRS(target, sampler, max_fit_samples)
@@ -65,6 +68,17 @@ def choose(
     chosen = (SMC if particles else QRS)(target, sampler, max_fit_samples)
     chosen.overhead = drawn
     return chosen
+
+
+def _base_is_cheaper(target: Target, n: int) -> bool:
+    """Than a tuned policy, which needs a pool for each prompt to set its κ, and then keeps half of its draws at best.
+
+    Under constraints, a few prompts that the base seldom solves could take far more than the fit's average.
+    """
+    fits = target.report.groups.values()
+    if target.constrained or target.declaration.rewards or not (fits and all(fit.caps for fit in fits)):
+        return False
+    return max(fit.caps[0].draws for fit in fits) <= 2 + calibration_size(n) / n
 
 
 def _pass_rate(target: Target, sampler: Sampler, prompts: Population, seed: int) -> tuple[float, int]:

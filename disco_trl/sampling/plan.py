@@ -67,7 +67,7 @@ class Plan:
         elif plain:
             tvd = self.precision.moments / 2
         few = len(asked) <= FEW_PROMPTS or request.max_tvd
-        size = POOL if few else min(max(math.ceil(_PILOT / 4 / (rate or 0.25)), 4 * request.n), POOL)
+        size = POOL if few else calibration_size(request.n, rate)
         # Its λ stays that which set the thresholds, whatever the correction's pool then shows.
         self._frozen = copy.copy(target)
         self.calibrator = Calibrator(
@@ -192,6 +192,11 @@ class Plan:
                 "the proposal. An acceptance_rate is quicker, but misses the moments."
             )
         return cap
+
+
+def calibration_size(n: int, rate: float | None = None) -> int:
+    """The first pool of one prompt among many, for `n` completions of it."""
+    return min(max(math.ceil(_PILOT / 4 / (rate or 0.25)), 4 * n), POOL)
 
 
 def _under(log_weights: Tensor, log_kappas: Tensor | float) -> Tensor:

@@ -280,7 +280,7 @@ class DistributionalTrainer(PreparingTrainer):
         method: str = "auto",
         **options: Any,
     ) -> Samples:
-        """`n` completions per prompt from the target, with the policy as proposal.
+        """`n` completions per prompt from the target. The policy proposes them, unless the base model costs less.
 
         `method` is `"qrs"`, `"smc"` or `"auto"` for the cheaper, which `diagnostics["method"]` then names.
         Without `prompts`, the evaluation prompts are used, or else the training prompts.
