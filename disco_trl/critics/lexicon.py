@@ -49,7 +49,7 @@ class Enquiry:
 
     def __init__(self, target: Target, names: list[str], pool: Scored, rivals: Tensor) -> None:
         self.target, self.names, self.pool, self.rivals = target, names, pool, rivals
-        self.calls = 0
+        self.calls, self.directions = 0, directions(target, names, pool)
 
     def scores(self, budget: int, suspects: Tensor) -> Tensor:
         """`(vocabulary, names)`, from −1 to 1, where a usual token has 0. A column of no use is all 0.
@@ -81,7 +81,10 @@ class Enquiry:
             useful &= self._useful(scores, last=index == _ROUNDS - 1)
             if not useful.any():
                 break
+            # A rare target rests on words that are rare too, so half a round goes by the guess alone.
+            hopes = (guesses * self.directions)[:, useful].amax(1).index_fill(0, asked, -math.inf)
             priority = shares.log() + _GREED * guesses[:, useful].abs().amax(1)
+            priority[hopes.topk(each // 2).indices] = math.inf
         return scores * useful
 
     def _explained(self, scores: Tensor) -> Tensor:
@@ -118,6 +121,13 @@ class Enquiry:
         failed = ~answers.isfinite().all(0)
         wanted &= ~failed
         return answers.masked_fill(failed, 0)
+
+
+def directions(target: Target, names: list[str], pool: Scored) -> Tensor:
+    """For each column, 1 if the target wants more of it than the pool has, −1 if less, and otherwise 0."""
+    goals = torch.tensor([target.declaration.moments.get(name, (1.0, 1.0)) for name in names]).view(-1, 2)
+    means = target.values(pool, names).float().mean(0)
+    return (means.clamp(*goals.T) - means).sign()
 
 
 def explained(scores: Tensor, batch: Completions, outcomes: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..critics.guide import Guide
+from ..critics.lexicon import directions
 from ..ebm.records import Drawn
 from ..ebm.steered import demands
 from ..ebm.target import Target
@@ -35,9 +36,7 @@ class TokenBoost:
     def of(cls, guide: Guide, pool: Drawn) -> TokenBoost:
         features = guide.critic.features
         target, lexicon, names = features.target, features.regression.lexicon, features.names
-        goals = torch.tensor([target.declaration.moments.get(name, (1.0, 1.0)) for name in names]).view(-1, 2)
-        means = target.values(pool, names).float().mean(0)
-        return cls(lexicon.kind, lexicon.rows[:, : len(names)] * (means.clamp(*goals.T) - means).sign())
+        return cls(lexicon.kind, lexicon.rows[:, : len(names)] * directions(target, names, pool))
 
     def following(self, prompts: list[Prompt], ids: Tensor) -> Tensor:
         held = pad(self.scores[self.kinds[ids]], (0, 0, 0, 1))[:, :, None]
