@@ -11,20 +11,23 @@ from .base import SKETCH, Rollout, Tilted
 from .lexicon import CALLS
 from .token_critic import TokenCritic
 
+# A classifier also passes texts that no token foretells, and those get the heaviest weights. Tempering Q by this halved
+# the weights' variance on a sentiment classifier. At 0.5, too few draws passed a toxicity classifier to learn from.
+_DOUBT = 0.75
+
 
 class Guide:
     """Predicts what each next token is worth, so that a·e^Q is near p. It reads no states of the model.
 
     Attributes:
         kinds: Each token's kind, `(vocabulary,)`. Tokens of one kind are worth the same.
-        power: Multiplies Q. Where tokens decide the outcome it is 1. Where they leave it to chance it is ½, since
-            drawing by the square root of that chance gives the weights their least variance.
+        power: Multiplies Q.
     """
 
     def __init__(self, critic: TokenCritic) -> None:
         self.critic = critic
         self._rows, self.kinds = critic.q.kinds()
-        self.power = (1 + max(critic.explained(critic.twist_residual), 0.0)) / 2
+        self.power = _DOUBT if critic.features.regression.lexicon.fixed.any() else 1.0
 
     @classmethod
     def study(cls, target: Target, pool: Drawn, calls: int = CALLS) -> Guide:

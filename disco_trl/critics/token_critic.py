@@ -71,10 +71,6 @@ class TokenCritic(Critic):
             twist *= ((self.variance - self.twist_residual) / (self.variance - self.values_residual)) ** 2
         return Trust(ready, self._say(self.values_residual, *_VALUES_RAMP), twist)
 
-    def explained(self, residual: float) -> float:
-        """As a share of the outcomes' variance."""
-        return 1 - residual / self.variance if self.variance else 1.0
-
     def values(self, batch: Completions, states: Tensor) -> Tensor:
         """`-inf` before anything has passed."""
         return self._relative(self.features(batch, states)) + (-math.inf if self.level is None else self.level)
@@ -129,7 +125,8 @@ class TokenCritic(Critic):
         return self.v(features).cpu().double().clamp(min=-RANGE)
 
     def _say(self, residual: float, none: float, most: float) -> float:
-        return _MOST_SAY * min(max((self.explained(residual) - none) / (most - none), 0.0), 1.0)
+        explained = 1 - residual / self.variance if self.variance else 1.0
+        return _MOST_SAY * min(max((explained - none) / (most - none), 0.0), 1.0)
 
     def _examine(self, batch: Rollout, features: Tensor, score: Tensor) -> None:
         """Test the predictions at each last token, on samples that have not been learned yet."""
