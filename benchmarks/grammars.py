@@ -71,7 +71,9 @@ def peer(kind, task, particles, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samplers", nargs="+", default=["ours:64", "AWRS:64"], help="kind:particles")
+    parser.add_argument(
+        "--samplers", nargs="+", default=["ours:1024", "ours:64", "AWRS:64", "AWRS:256"], help="kind:particles"
+    )
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--page", help="The page of the manual to write the table into.")
     args, rows = parser.parse_args(), []

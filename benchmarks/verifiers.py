@@ -1,7 +1,8 @@
 """GRPOTrainer from TRL beside ours, with only the import changed, on two verifier tasks with many right answers.
 
 Each trains on the same prompts and number of samples. TRL's gets the best of its rates by pass@1 on seed 0, and ours
-takes that rate too. Both are judged on prompts that they never saw.
+takes that rate too. Both run again with twice the steps, so that they can be compared at equal pass@1.
+They are judged on prompts that they never saw.
 """
 
 import statistics
@@ -23,6 +24,7 @@ from disco_trl import audit, grpo
 STEPS, BATCH, JUDGED, K = 400, 64, 128, 64
 RATES = (3e-4, 1e-3, 3e-3)
 SEEDS = (0, 1, 2)
+LIBRARIES = {"TRL": trl, "Ours": grpo}
 COLUMNS = "pass@1", "pass@32", "distinct_right@32", "seconds"
 
 
@@ -62,12 +64,12 @@ def judge(name, model, tokenizer):
     return {row["quantity"]: row["value"] for row in rows if "@" in row["quantity"]}
 
 
-def train(library, name, seed, **fields):
+def train(library, name, seed, max_steps=STEPS, **fields):
     task, (model, tokenizer) = TASKS[name], base_model(name)
     start = time.process_time()
     args = library.GRPOConfig(
         "runs/scratch",
-        max_steps=STEPS,
+        max_steps=max_steps,
         per_device_train_batch_size=BATCH,
         max_completion_length=task.tokens,
         seed=seed,
@@ -93,8 +95,7 @@ def compare(name):
     """The runs of the base model, TRL and ours, and the rate."""
     rate = max(RATES, key=lambda rate: run(trl, name, 0, learning_rate=rate)["pass@1"])
     base = kept(f"verifiers/{name}/base", lambda: {"seconds": 0.0, **judge(name, *base_model(name))})
-    libraries = {"TRL": trl, "Ours": grpo}
-    runs = {label: [run(own, name, seed, learning_rate=rate) for seed in SEEDS] for label, own in libraries.items()}
+    runs = {label: [run(own, name, seed, learning_rate=rate) for seed in SEEDS] for label, own in LIBRARIES.items()}
     return {"Base": [base], **runs}, rate
 
 
@@ -128,7 +129,13 @@ def main():
     found = {name: compare(name) for name in TASKS}
     results = {name: methods for name, (methods, _) in found.items()}
     for name in TASKS:
-        rows += [{"Task": name, "Model": label, **summary(runs)} for label, runs in results[name].items()]
+        longer = {
+            f"{label}, twice the steps": [
+                run(own, name, seed, learning_rate=found[name][1], max_steps=2 * STEPS) for seed in SEEDS
+            ]
+            for label, own in LIBRARIES.items()
+        }
+        rows += [{"Task": name, "Model": label, **summary(runs)} for label, runs in (results[name] | longer).items()]
     write_table("verifiers", "comparison", rows)
     draw_figure(results)
     for name, (methods, rate) in found.items():
