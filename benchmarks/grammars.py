@@ -72,12 +72,13 @@ def peer(kind, task, particles, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--samplers", nargs="+", default=["ours:1024", "ours:64", "AWRS:64", "AWRS:256"], help="kind:particles"
+        "--samplers", nargs="+", default=["ours:1024", "AWRS:64", "AWRS:256", "eager:64"], help="kind:particles"
     )
-    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS))
+    parser.add_argument("--runs", type=int, default=12)
     parser.add_argument("--page", help="The page of the manual to write the table into.")
     args, rows = parser.parse_args(), []
-    for task in TASKS:
+    for task in args.tasks:
         results = {}
         for kind, particles in (sampler.split(":") for sampler in args.samplers):
             measure = partial(ours if kind == "ours" else partial(peer, kind), task, int(particles), args.runs)
