@@ -1,4 +1,4 @@
-"""The learning suite: our defaults beside four baselines, on eight tasks. It resumes where it was stopped.
+"""The learning suite: our defaults beside four baselines, on ten tasks. It resumes where it was stopped.
 
 A baseline tries its settings on seed 0, and keeps the one that ends nearest to p. The manual's table shows
 every full-size result that is stored, whatever this command was asked to add.
@@ -27,13 +27,17 @@ MEASURED, MOST_SEEDS = 2048, 10
 
 @dataclass(frozen=True)
 class Method:
-    """`tune` takes the place of our trainer's own loop. `needs` is a field that a task must declare."""
+    """`tune` takes the place of our trainer's own loop. `needs` is a field that a task must declare.
+
+    `share` is its share of the task's samples, those of the fit included.
+    """
 
     label: str
     tune: Callable | None = None
     fields: dict = field(default_factory=dict)
     needs: str | None = None
     betas: tuple[float, ...] = ()
+    share: float = 1.0
 
     def settings(self, task, rates=None):
         if not (self.tune or self.fields):
@@ -47,6 +51,7 @@ class Method:
 
 METHODS = {
     "ours": Method("Our defaults"),
+    "half": Method("Ours, on half the samples", share=0.5),
     "filtered": Method("Filtered fine-tuning", baselines.filtered),
     "js": Method("Plain JS", fields=baselines.PLAIN_JS),
     "grpo": Method("GRPO, β = 0", baselines.grpo, needs="constraints"),
@@ -89,7 +94,8 @@ def outcome(trainer, task, size):
 
 def run(name, method, setting, seed, scale=1.0):
     task, held_out = TASKS[name], truth(name, scale)
-    samples, rate = int(task.samples * scale), {"learning_rate": setting["rate"]} if method.fields and setting else {}
+    samples = int(((task.samples + task.fit) * method.share - task.fit) * scale)
+    rate = {"learning_rate": setting["rate"]} if method.fields and setting else {}
     set_seed(seed)
     trainer = trainer_for(task, samples, seed=seed, **method.fields, **rate)
     sizes, start = counted(trainer.target), clock()

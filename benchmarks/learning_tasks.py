@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
+import letter_model
 import published
+import route_model
 import ticket_model
 from common import PYTHIA
 from curves import CPU
@@ -82,6 +84,23 @@ def from_curves(name, **more):
     return Task(CPU["model"], [CPU["prompt"]], CPU["tokens"], features, fields, 4096, CPU["pool"], **more)
 
 
+def verified(module, verifier, tokens):
+    """A small model's prompts, of which it is judged on 64 that it never trains on."""
+    return Task(
+        f"runs/{module.__name__.replace('_', '-')}",
+        module.PROMPTS[:256],
+        tokens,
+        features=lambda: {"right": verifier},
+        fields={"constraints": ["right"]},
+        samples=16_384,
+        pool=512,
+        judged=module.PROMPTS[256:320],
+        all_weights=True,
+        rates=(3e-4, 1e-3, 1e-4),
+        build=module.train,
+    )
+
+
 TASKS = {
     "keyword": from_curves("keyword", fit=2048, passes=4),
     "female": from_curves("female", rates=(5.5e-5, 3e-5, 1e-4)),
@@ -109,19 +128,7 @@ TASKS = {
         samples=8192,
         pool=4096,
     ),
-    "verifier": Task(
-        "runs/ticket-model",
-        ticket_model.PROMPTS[:256],
-        tokens=3,
-        features=lambda: {"lucky": ticket_model.lucky},
-        fields={"constraints": ["lucky"]},
-        samples=16_384,
-        pool=512,
-        judged=ticket_model.PROMPTS[256:320],
-        all_weights=True,
-        rates=(3e-4, 1e-3, 1e-4),
-        build=ticket_model.train,
-    ),
+    "verifier": verified(ticket_model, ticket_model.lucky, 3),
     "topics": Task(
         PYTHIA,
         [published.PROMPT],
@@ -132,4 +139,6 @@ TASKS = {
         pool=32_768,
         fit=2048,
     ),
+    "letters": verified(letter_model, letter_model.includes, 5),
+    "routes": verified(route_model, route_model.arrives, 8),
 }
