@@ -71,7 +71,8 @@ def run(task, off, seed):
     trainer.train()
     policy, target = trainer.policy, trainer.target
     prompts = policy.encode(TASKS[task][0].PROMPTS[:PROMPTS]) * (MEASURED // PROMPTS)
-    moment = float(target.values(draw_many(target, prompts, Sampler(policy), "miss", seed), ["x"]).mean())
+    drawn = draw_many(target, prompts, Sampler(policy), "miss", seed)
+    moment = float(target.values(drawn, ["x"])[target.passes(drawn)].mean())
     return {"miss": moment - target.declaration.moments["x"][0], "kl_p_pi": truth(task).kl(policy)}
 
 
