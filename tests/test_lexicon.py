@@ -54,6 +54,22 @@ def test_a_few_answers_guide_over_words_that_no_sample_held(lm, tone):
     assert asked > 0.4 and asked > unasked + 0.3
 
 
+def test_words_that_decide_are_asked_about_however_seldom_the_model_writes_them():
+    network, asked = tiny.model("phi", vocab_size=SIZE), set()
+    tone = network.get_input_embeddings().weight.data[:, :4].sum(1) / 0.3
+    network.lm_head.bias.data = -20.0 * ((tone > 1.8) | (torch.arange(SIZE) % 2 == 0))
+    lm = tiny.language_model(network, 3, words=WORDS, stop_ids=[])
+
+    def warmth(completion_ids):
+        asked.update(ids[0] for ids in completion_ids if len(ids) == 1)
+        return [float(tone[ids].max()) for ids in completion_ids]
+
+    target = Target(lm, features={"warmth": warmth}, moments={"warmth": 1.2})
+    target.fit(num_samples=512)
+    Guide.study(target, draw(target, lm.encode([""]) * 512, Sampler(lm), "pool"), 384)
+    assert len(asked & set(tone.topk(20).indices.tolist())) >= 15
+
+
 def test_a_word_list_is_known_exactly_when_the_budget_covers_the_vocabulary(lm):
     listed = range(100, SIZE, 25)
     target, guide = studied(lm, scorers.Keywords([WORDS[token] for token in listed]), SIZE)
