@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import DISTILGPT2, kept, write_table
+from common import DISTILGPT2, kept, stored, write_table
 
 PET = {
     "type": "object",
@@ -23,6 +23,8 @@ PET = {
 # The schema's language for the peer, whose own JsonSchema allows other orders of keys and so has another Z.
 _PIECES = [r"\{", '"animal"', ":", '"(cat|dog|horse)"', ",", '"age"', ":", "-?(0|[1-9][0-9]*)", r"\}"]
 PET_REGEX = "[ \t\r\n]{0,2}" + "[ \t\r\n]*".join(_PIECES) + "[ \t\r\n]{0,2}"
+# The table has each of these that is stored.
+SAMPLERS = ["ours:1024", "AWRS:64", "AWRS:256", "eager:64"]
 TASKS = {
     "regular expression": ("The nurse said that", {"regex": r" (she|he) (was|is) [a-z]{3,8}\."}, 12),
     "JSON Schema": ('{"animal": "cat", "age": 3}\n{"animal": "dog", "age": 11}\n', {"json_schema": PET}, 20),
@@ -71,9 +73,7 @@ def peer(kind, task, particles, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--samplers", nargs="+", default=["ours:1024", "AWRS:64", "AWRS:256", "eager:64"], help="kind:particles"
-    )
+    parser.add_argument("--samplers", nargs="+", default=SAMPLERS, help="kind:particles")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS))
     parser.add_argument("--runs", type=int, default=12)
     parser.add_argument("--page", help="The page of the manual to write the table into.")
@@ -82,7 +82,10 @@ def main():
         results = {}
         for kind, particles in (sampler.split(":") for sampler in args.samplers):
             measure = partial(ours if kind == "ours" else partial(peer, kind), task, int(particles), args.runs)
-            results[kind, int(particles)] = kept(f"grammar-{task}-{kind}-{particles}", measure)
+            kept(f"grammar-{task}-{kind}-{particles}", measure)
+        for kind, particles in (sampler.split(":") for sampler in dict.fromkeys([*SAMPLERS, *args.samplers])):
+            if result := stored(f"grammar-{task}-{kind}-{particles}"):
+                results[kind, int(particles)] = result
         pooled = [(log_z, size) for (_, size), result in results.items() for log_z in result["log_zs"]]
         log_zs, sizes = np.array(pooled).T
         best = np.log(np.average(np.exp(log_zs), weights=sizes))
