@@ -51,8 +51,8 @@ class Assessor:
             # Among many prompts, more samples go to more prompts, and each still has the same few.
             remedy = "Raise eval_samples" + ", and evaluate on fewer prompts" * own.panel.sampled
             warnings.warn(
-                f"With {evaluation.figures['ess_per_prompt']:.1f} effective samples per prompt, KL(p‖π), TVD and "
-                f"log Z may be too biased to trust. The moments and KL(π‖a) are sound. {remedy}.",
+                "KL(p‖π), TVD and log Z may be too biased to trust, since the samples may have missed what the target "
+                f"favours most. The moments and KL(π‖a) are sound. {remedy}.",
                 stacklevel=3,
             )
         return evaluation
