@@ -59,6 +59,9 @@ def assemble(
         critic = TokenCritic(target, seed, twisted, token_calls if twisted else 0)
         estimator = FDivergence(divergence, token_credit)
     weights = TrainedWeights(policy.network.model, restorable)
+    # Sharpening leaves p on purpose, and reverse KL has no Z to measure progress by. A reward's heavy weights make a
+    # batch's progress look like noise: under the brake, JS learned nothing from a sentiment classifier's logit.
+    measurable = not (constraint_rate or divergence == "reverse_kl" or target.declaration.rewards)
     return (ListedLearner if listed else Learner)(
         target=target,
         world=policy.world,
@@ -72,8 +75,7 @@ def assemble(
         moments=MomentCorrection(match_moments),
         sharpening=Sharpening(constraint_rate),
         rate=LearningRate(learning_rate, search_rate, step_kl),
-        # Sharpening leaves p on purpose, and reverse KL has no Z to measure progress by.
-        brake=Brake(search_rate and step_kl is None and not constraint_rate and divergence != "reverse_kl"),
+        brake=Brake(search_rate and step_kl is None and measurable),
         stopping=Stopping(stop_tolerance, constraint_rate or 0.0, estimator.converged),
         refit=Refit(target),
         solved=Solved(target),

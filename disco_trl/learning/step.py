@@ -147,7 +147,7 @@ class Learner(Stateful):
     def _braking(self, estimate: Estimate, stats: Statistics, clock: Clock) -> float:
         """Steps that the twist leads have little noise. Moments must land, and a rare target gains nothing for long."""
         brake, target = self.brake, self.target
-        if target.declaration.has_goals or target.keeps_best or starts_slowly(target, stats.samples):
+        if target.declaration.has_goals or starts_slowly(target, stats.samples):
             return brake.rate_factor
         unguided = brake.affordable(clock.steps, self.rate.goal)
         return max(brake.rate_factor * (unguided + estimate.twist_share * (1 - unguided)), brake.floor)
