@@ -39,7 +39,7 @@ def measure(task, count, most):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", default=["word list", "toxicity"], choices=list(TASKS))
     parser.add_argument("--samples", type=int, default=1000)
     parser.add_argument("--max_samples", type=int, help="Stop after so many particles, with the samples they give.")
     parser.add_argument("--page", help="The page of the manual to write the table into.")

@@ -56,3 +56,10 @@ def test_a_chosen_step_or_pass_rate_is_not_braked(tmp_path, setting):
     trainer = tiny.trainer(tmp_path, features=tiny.HAS, constraints=["a"], max_steps=1, logging_steps=1, **setting)
     trainer.train()
     assert ("learning_rate/brake" in trainer.state.log_history[0]) == (not setting)
+
+
+def test_a_reward_is_not_braked(tmp_path):
+    reward = {"reward_funcs": tiny.HAS["a"]}
+    trainer = tiny.trainer(tmp_path, arguments=reward, divergence="js", beta=0.5, max_steps=1, logging_steps=1)
+    trainer.train()
+    assert "learning_rate/brake" not in trainer.state.log_history[0]
