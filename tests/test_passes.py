@@ -69,3 +69,10 @@ def test_unsolvable_prompts_are_counted_cost_little_and_do_not_hold_back_the_rat
     assert math.isclose(results["unsolved"]["after"] * 40, 16)
     assert results["pass@1"]["before_high"] < results["pass@1"]["after"]
     assert (tmp_path / "figures" / "passes.png").stat().st_size
+
+
+@pytest.mark.parametrize("role", ["constraints", "reward_funcs"])
+def test_an_audit_takes_one_scorer_with_no_features(role):
+    settings = {"processing_class": tiny.tokenizer(), "max_completion_length": 3, role: tiny.HAS["a"]}
+    table = audit(tiny.model(), num_samples=64, max_samples=64, max_pass_k=4, **settings)
+    assert any(row["quantity"] == "pass@4" for row in table)

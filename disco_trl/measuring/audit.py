@@ -61,7 +61,8 @@ def audit(
     """
     if target is not None and (features or group_by or settings):
         raise ValueError("A target fixes the features, the groups and the sampling settings. Pass it or them.")
-    if target is None and not (features or settings.get("reward_funcs") or settings.get("constraints")):
+    scorers = features, settings.get("reward_funcs"), settings.get("constraints")
+    if target is None and not any(callable(given) or given for given in scorers):  # A scorer has no truth value.
         raise ValueError("There is nothing to measure. Pass features or a target.")
     if num_samples < 2:
         raise ValueError(f"num_samples={num_samples} is too few for an interval.")
