@@ -7,7 +7,6 @@ import argparse
 import importlib.util
 import statistics
 import sys
-from dataclasses import replace
 from functools import partial
 
 import interfaces
@@ -18,8 +17,6 @@ from step import SMOL, Case, timed
 
 EVERYONE = ("disco_trl", "disco_trl.ppo", "disco_trl.ppo_loop", "GRPO", "RLOO", "PPO", "disco")
 PAIR, WITH_DISCO = ("disco_trl", "GRPO"), ("disco_trl", "GRPO", "disco")
-# Our steps differ in cost, since the first two that are timed also set up the search for a rate. So we take more.
-MORE_STEPS = 4
 SHORT = {"tokens": 16, "steps": 3}
 # The first case is the headline.
 CPU = {
@@ -53,9 +50,8 @@ def steps(cases, absent, ppo):
     found = {label: {} for label in cases}
     for label, (case, names) in cases.items():
         for name in (name for name in names if name not in absent):
-            own = replace(case, steps=case.steps + MORE_STEPS) if name == "disco_trl" else case
             try:
-                result = kept(f"speed-{label}-{name}", partial(timed, name, own, ppo))
+                result = kept(f"speed-{label}-{name}", partial(timed, name, case, ppo))
                 found[label][name] = {**result, "rate": statistics.median(result["rates"])}
             except RuntimeError as error:
                 print(error, file=sys.stderr)

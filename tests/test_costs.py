@@ -4,7 +4,6 @@ import pytest
 import tiny
 
 from disco_trl.critics.token_critic import TokenCritic
-from disco_trl.learning.probe import StepProbe
 
 pytestmark = pytest.mark.usefixtures("short_study")
 
@@ -13,19 +12,6 @@ def counted(monkeypatch, owner, name):
     calls, work = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or work(*arguments))
     return calls
-
-
-def test_measurements_in_a_row_share_a_pass_and_find_the_same_rate(tmp_path, monkeypatch):
-    def run():
-        scored = counted(monkeypatch, StepProbe, "_score")
-        trainer = tiny.trainer(tmp_path, constraints=[tiny.HAS["a"]], max_steps=8, warm_start=False)
-        trainer.train()
-        return len(scored), trainer.learner.rate.peak
-
-    (passes, rate), mark = run(), StepProbe.mark
-    monkeypatch.setattr(StepProbe, "mark", lambda probe, *rest: setattr(probe, "_known", None) or mark(probe, *rest))
-    forgetful, same_rate = run()
-    assert passes <= forgetful - 4 and rate == same_rate
 
 
 def test_a_critic_with_no_say_is_seldom_fitted(tmp_path, monkeypatch):

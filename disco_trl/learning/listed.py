@@ -108,7 +108,7 @@ class ListedLearner(Learner):
 
         mark, early = None, self.rate.measurements < _EVERY
         if pace.share > 0 if early else pace.share > 0.25 and 2 * clock.step % _EVERY == 0:
-            mark = self.probe.mark(batch[batch.group < _PROBED], pace)
+            mark = self.probe.mark(batch[batch.group < _PROBED])
         with self.rate.applied(optimizer, pace):
             yield self._update(samples)
         if mark and self.rate.update(move := self.probe.limit(mark, pace)):

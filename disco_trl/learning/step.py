@@ -86,7 +86,7 @@ class Learner(Stateful):
         if not stats.pass_rate and not estimate.twist_share:
             warnings.warn("No sample in a batch met the constraints, so that step learns nothing.", stacklevel=3)
 
-        mark = self.probe.mark(batch, pace) if pace.measured else None
+        mark = self.probe.mark(batch) if pace.measured else None
         with self.rate.applied(optimizer, pace):
             yield self.estimator.weighted(samples, estimate)
         if self.guard.good and not all(self.world.gather(self.weights.are_finite)):

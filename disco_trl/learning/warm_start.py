@@ -162,7 +162,7 @@ class WarmStart:
     def _paced(self, rate: LearningRate, probe: StepProbe, step: int, sample: Completions) -> Iterator[None]:
         """For one optimizer step, whose length is measured on `sample`."""
         pace = rate.unscheduled_pace(self.optimizer, step)
-        mark = probe.mark(sample, pace) if pace.measured else None
+        mark = probe.mark(sample) if pace.measured else None
         with rate.applied(self.optimizer, pace):
             yield
         if mark:

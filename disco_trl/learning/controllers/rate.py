@@ -22,7 +22,6 @@ class Pace:
         peak_goal: The distance that the peak rate should give, in nats.
         tolerance: A step that goes this many times its goal has overshot.
         measured: Whether to measure this update.
-        streak: The step's number while every update is measured, and otherwise None.
     """
 
     rates: list[float]
@@ -31,7 +30,6 @@ class Pace:
     peak_goal: float
     tolerance: float
     measured: bool
-    streak: int | None
 
     @property
     def rate(self) -> float:
@@ -165,7 +163,6 @@ class LearningRate(Stateful):
         product = math.prod(factors.values())
         rates = scheduled if product == 1 else [rate and rate * product for rate in scheduled]
         share = rates[0] / self.peak if self.search else 0.0
-        streak = step if self.steady < self.every else None
-        measured = share > 0 if streak is not None else share > 0.25 and step % self.every == 0
+        measured = share > 0 if self.steady < self.every else share > 0.25 and step % self.every == 0
         stretch = 1 + self.twist_stretch * twist_share * (self.step_kl is None)
-        return Pace(rates, factors, share, self.goal * stretch, self.tolerance, measured, streak)
+        return Pace(rates, factors, share, self.goal * stretch, self.tolerance, measured)
